@@ -1,0 +1,1 @@
+"""Exact speculative decoding for local language models."""

@@ -1,0 +1,1 @@
+"""Target models, their checkpoints and the ops that they run on. Importing this loads no JAX."""
