@@ -1,0 +1,1 @@
+"""Compares jaxspec with llama.cpp and ik_llama.cpp. See docs/performance.md."""
