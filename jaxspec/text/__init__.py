@@ -1,0 +1,1 @@
+"""Text in and out: tokenizers, chat templates, streaming and prompts files. Nothing here needs JAX."""

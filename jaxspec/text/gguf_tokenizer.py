@@ -1,0 +1,187 @@
+"""Builds a tokenizer from a GGUF's metadata alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+
+from jaxspec.models.errors import InputError
+from jaxspec.text.vocabulary import Vocabulary, valid_ids
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
+_TEMPLATE_KEY = "tokenizer.chat_template"
+_ID_KEYS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_MAX_PIECE_LENGTH = 256  # finding a piece's merges is quadratic in its length
+
+
+@dataclass(frozen=True)
+class _Splitting:
+    """How a byte-level BPE cuts text into pieces before merging. GGUF stores only the name of this."""
+
+    pattern: str | None = None  # None is GPT-2's, which `tokenizers` has built in
+    splits_digits_first: bool = False
+    skips_merges_for_known_pieces: bool = False
+    adds_bos: bool = False
+    applies_nfc: bool = False
+
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def _plain_words(letters: str, digits: str) -> str:
+    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _cased_words(ending: str, digits: str) -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+_LLAMA3 = _Splitting(_plain_words(r"\p{L}", r"\p{N}{1,3}"), skips_merges_for_known_pieces=True, adds_bos=True)
+_QWEN2 = _Splitting(_plain_words(r"\p{L}", r"\p{N}"), applies_nfc=True)
+_O200K_PATTERN = _cased_words(f"{_CONTRACTION}?", r"\p{N}{1,3}")
+
+SPLITTINGS = {
+    "gpt-2": _Splitting(),
+    "smollm": _Splitting(splits_digits_first=True),
+    "llama-bpe": _LLAMA3,
+    "llama3": _LLAMA3,
+    "llama-v3": _LLAMA3,
+    "qwen2": _QWEN2,
+    "deepseek-r1-qwen": _QWEN2,
+    "qwen35": _Splitting(_plain_words(r"\p{L}\p{M}", r"\p{N}"), applies_nfc=True),
+    "gpt-4o": _Splitting(_O200K_PATTERN),
+    "minimax-m2": _Splitting(_O200K_PATTERN, applies_nfc=True),
+    "tekken": _Splitting(_cased_words("", r"\p{N}"), skips_merges_for_known_pieces=True, adds_bos=True),
+}
+
+
+def read_gguf_vocabulary(metadata: dict[str, Any], name: str) -> Vocabulary:
+    return _Builder(metadata, name).build()
+
+
+class _Builder:
+    def __init__(self, metadata: dict[str, Any], name: str) -> None:
+        self._metadata = metadata
+        self._name = name
+
+    def build(self) -> Vocabulary:
+        model = self._setting("model", "none")
+        if model in ("none", "no_vocab"):
+            stated = self._metadata.get(f"{self._metadata.get('general.architecture')}.vocab_size")
+            size = stated if isinstance(stated, int) else 0
+            return Vocabulary(None, size, self._id("bos", size), self._eos_ids(size))
+        if model not in ("gpt2", "llama"):
+            raise InputError(
+                f"{self._name} has a tokenizer of the kind {model!r}; only gpt2 (byte-level BPE) and llama "
+                "(SentencePiece) are known. Use the model's safetensors, which come with tokenizer.json."
+            )
+        tokens = self._array("tokens", str)
+        kinds = self._array("token_type", int, default=[_NORMAL] * len(tokens))
+        # Converters pad the vocabulary to the embedding's size with unused tokens.
+        ids = {token: index for index, token in enumerate(tokens) if kinds[index] != _UNUSED}
+        size = max(ids.values(), default=-1) + 1
+        named = {name: tokens[index] for name, key in _ID_KEYS.items() if (index := self._id(key, size)) is not None}
+
+        if model == "gpt2":
+            splitting = self._splitting()
+            backend, adds_bos = self._byte_level(ids, splitting), splitting.adds_bos
+        else:
+            backend, adds_bos = self._sentencepiece(ids, kinds), True
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(token, special=kind != _USER_DEFINED, normalized=False)
+                for token, kind in zip(tokens, kinds, strict=True)
+                if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            ]
+        )
+        backend.post_processor = self._framing(size, adds_bos)
+        return Vocabulary(backend, size, self._id("bos", size), self._eos_ids(size), self._chat_templates(), named)
+
+    def _splitting(self) -> _Splitting:
+        pre = self._setting("pre", "default")
+        if pre == "default" and self._metadata.get("general.architecture") == "gpt2":
+            pre = "gpt-2"
+        if not isinstance(pre, str) or pre not in SPLITTINGS:
+            raise InputError(
+                f"{self._name} names the pre-tokenizer {pre!r}; the known ones are {', '.join(SPLITTINGS)}. "
+                "Use a newer conversion, or the model's safetensors, which come with tokenizer.json."
+            )
+        return SPLITTINGS[pre]
+
+    def _byte_level(self, ids: dict[str, int], splitting: _Splitting) -> tokenizers.Tokenizer:
+        merges = [merge.partition(" ")[::2] for merge in self._array("merges", str)]
+        if not all(left in ids and right in ids and left + right in ids for left, right in merges):
+            raise self._damaged("merges")
+        backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.skips_merges_for_known_pieces))
+        steps: list[pre_tokenizers.PreTokenizer] = []
+        if splitting.splits_digits_first:
+            steps.append(pre_tokenizers.Digits(individual_digits=True))
+        if splitting.pattern:
+            steps.append(pre_tokenizers.Split(tokenizers.Regex(splitting.pattern), "isolated"))
+        steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern))
+        backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+        backend.decoder = decoders.ByteLevel()
+        if self._setting("normalizer.nfc", splitting.applies_nfc):
+            backend.normalizer = normalizers.NFC()
+        return backend
+
+    def _sentencepiece(self, ids: dict[str, int], kinds: list[int]) -> tokenizers.Tokenizer:
+        """SentencePiece joins the neighbours that form the best-scoring piece: BPE with merges in order of score."""
+        scores = self._array("scores", float, default=[0.0] * len(kinds))
+        pieces = {token: index for token, index in ids.items() if kinds[index] == _NORMAL}
+        merges = [
+            (piece[:cut], piece[cut:])
+            for piece in sorted(pieces, key=lambda piece: -scores[pieces[piece]])
+            if len(piece) <= _MAX_PIECE_LENGTH
+            for cut in range(1, len(piece))
+            if piece[:cut] in pieces and piece[cut:] in pieces
+        ]
+        unknown = next((token for token, index in ids.items() if kinds[index] == _UNKNOWN), None)
+        backend = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+        scheme = "first" if self._setting("add_space_prefix", True) else "never"
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        backend.decoder = decoders.Sequence([decoders.Metaspace(prepend_scheme=scheme), decoders.ByteFallback()])
+        return backend
+
+    def _framing(self, size: int, adds_bos: bool) -> processors.TemplateProcessing:
+        added = {
+            key: index
+            for key, default in (("bos", adds_bos), ("eos", False))
+            if self._setting(f"add_{key}_token", default) and (index := self._id(key, size)) is not None
+        }
+        layout = [part for part in ("bos", "$A", "eos") if part == "$A" or part in added]
+        return processors.TemplateProcessing(single=layout, special_tokens=list(added.items()))
+
+    def _chat_templates(self) -> dict[str, str]:
+        keys = {"default": _TEMPLATE_KEY, "tool_use": f"{_TEMPLATE_KEY}.tool_use"}
+        return {name: source for name, key in keys.items() if isinstance(source := self._metadata.get(key), str)}
+
+    def _eos_ids(self, size: int) -> frozenset[int]:
+        return frozenset(valid_ids(size, *(self._setting(f"{key}_token_id") for key in ("eos", "eot", "eom"))))
+
+    def _id(self, key: str, size: int) -> int | None:
+        return next(iter(valid_ids(size, self._setting(f"{key}_token_id"))), None)
+
+    def _setting(self, key: str, default: Any = None) -> Any:
+        return self._metadata.get(f"tokenizer.ggml.{key}", default)
+
+    def _array(self, key: str, item_type: type, default: list[Any] | None = None) -> list[Any]:
+        """A typed array. One with a default has an entry per token."""
+        values = self._setting(key, default)
+        if not isinstance(values, list) or (default is not None and len(values) != len(default)):
+            raise self._damaged(key)
+        if values and not isinstance(values[0], item_type):
+            raise self._damaged(key)
+        return values
+
+    def _damaged(self, key: str) -> InputError:
+        return InputError(
+            f"{self._name} is damaged: tokenizer.ggml.{key} is missing or does not fit its vocabulary. "
+            "Download or convert it again."
+        )

@@ -1,0 +1,113 @@
+"""Reads a file of prompts: JSON Lines, a JSON array, CSV or plain text."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+
+from jaxspec.models.checkpoints.files import open_binary
+from jaxspec.models.errors import InputError
+from jaxspec.text.messages import Message, checked_messages, checked_tools
+from jaxspec.text.prompt_records import BrokenLine, split_records
+
+MAX_FILE_BYTES = 256 * 2**20
+
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_PROMPT_KEYS = ("messages", "conversations", "prompt", "turns", "instruction", "question")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "observation": "tool"}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None
+    category: str | None
+    line: int
+
+
+def read_prompts(path: str | os.PathLike[str]) -> list[Prompt]:
+    path = Path(path)
+    text = _read_text(path)
+    try:
+        prompts = [_prompt(record, line) for line, record in split_records(text, path.suffix.lower())]
+    except BrokenLine as error:
+        raise InputError(f"{path}, {error}") from None
+    if not prompts:
+        raise InputError(f"{path} holds no prompts. Write one a line.")
+    return prompts
+
+
+def _read_text(path: Path) -> str:
+    with open_binary(path) as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB. Use a part of it.")
+    decoded = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    if decoded is None or "\0" in (text := str(decoded)):
+        raise InputError(f"{path} is not a text file. Save the prompts in UTF-8, as JSON Lines, CSV or plain text.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _prompt(record: Any, line: int) -> Prompt:
+    fields = _lowercase_keys(record) if isinstance(record, dict) else {"prompt": record}
+    category = fields.get("category")
+    try:
+        return Prompt(_messages(fields), _tools(fields), None if category in (None, "") else str(category), line)
+    except InputError as error:
+        raise BrokenLine(line, str(error)) from None
+
+
+def _messages(fields: dict[str, Any]) -> list[Message]:
+    key = next((key for key in _PROMPT_KEYS if fields.get(key)), None)
+    if key is None:
+        raise InputError(f"This record has no prompt. Give it one of {', '.join(_PROMPT_KEYS)}.")
+    value = fields[key]
+    if key in ("turns", "question") and isinstance(value, list) and not isinstance(value[0], dict):
+        value = value[0]
+    if key == "instruction" and isinstance(value, str) and fields.get("input") not in (None, ""):
+        value = f"{value}\n\n{fields['input']}"
+    if isinstance(value, str) and value.strip():
+        value = [{"role": "user", "content": value}]
+    if not isinstance(value, list):
+        raise InputError(f"Its {key} is blank or not text. Give a string or a list of messages.")
+
+    messages = checked_messages([_message(entry) for entry in value])
+    if fields.get("system") and messages[0]["role"] != "system":
+        messages = checked_messages([{"role": "system", "content": fields["system"]}, *messages])
+    # A data set's own answer is not part of the prompt.
+    last_roles = ("user",) if key == "conversations" else ("user", "tool")
+    while messages and messages[-1]["role"] not in last_roles:
+        messages.pop()
+    if not messages:
+        raise InputError("This conversation has no user turn. Add one.")
+    return messages
+
+
+def _message(entry: Any) -> Any:
+    if not isinstance(entry, dict):
+        return entry
+    message = _lowercase_keys(entry)
+    role = message.pop("from", message.get("role"))
+    if isinstance(role, str):
+        message["role"] = _SHAREGPT_ROLES.get(role.lower(), role.lower())
+    if "value" in message:
+        message["content"] = message.pop("value")
+    return message
+
+
+def _tools(fields: dict[str, Any]) -> list[dict[str, Any]] | None:
+    stated = fields.get("tools") or fields.get("function") or None
+    if isinstance(stated, str):  # CSV cells and ShareGPT files hold them as JSON text
+        try:
+            stated = json.loads(stated)
+        except (ValueError, RecursionError):
+            raise InputError("Its tools are not valid JSON. Give a list of function definitions.") from None
+    tools = checked_tools(stated)
+    return tools and [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+
+
+def _lowercase_keys(record: dict[str, Any]) -> dict[str, Any]:
+    return {key.strip().lower(): value for key, value in record.items()}

@@ -1,0 +1,128 @@
+"""Text to token ids and back, for any checkpoint."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+from jaxspec.models.checkpoints import Checkpoint
+from jaxspec.models.errors import InputError
+from jaxspec.text.control_guard import ControlGuard
+from jaxspec.text.folder_tokenizer import read_folder_vocabulary
+from jaxspec.text.gguf_tokenizer import read_gguf_vocabulary
+from jaxspec.text.messages import Message, checked_messages, checked_tools, require_shallow, require_unicode
+from jaxspec.text.spelling import Spelling
+from jaxspec.text.vocabulary import Vocabulary
+
+# A GGUF states one EOS, and many folders omit the end of a turn, so these control tokens are known by name.
+_ENDING_NAMES = (
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<end_of_turn>",
+    "<|return|>",
+    "<|call|>",
+    "[e~[",
+)
+
+
+class Tokenizer:
+    """A model's tokenizer and chat template. `size` leaves out the padding that an embedding may have."""
+
+    def __init__(self, vocabulary: Vocabulary, name: str) -> None:
+        self._vocabulary = vocabulary
+        self._name = name
+        backend = vocabulary.backend
+        self._added = backend.get_added_tokens_decoder() if backend else {}
+        self._spelling = Spelling(backend, vocabulary.size) if backend else None
+        controls = {token.content: index for index, token in self._added.items() if token.special}
+
+        self.size: int = vocabulary.size
+        self.bos_id: int | None = vocabulary.bos_id
+        self.control_ids: frozenset[int] = frozenset(controls.values())
+        self.stop_ids: frozenset[int] = vocabulary.eos_ids | {controls[n] for n in _ENDING_NAMES if n in controls}
+        if "<|return|>" in controls:  # in harmony, <|end|> closes the reasoning and the answer follows
+            self.stop_ids -= {controls.get("<|end|>")}
+        self.has_chat_template: bool = bool(vocabulary.chat_templates.get("default"))
+        # SentencePiece puts a space before a text, which is no part of it.
+        self.adds_leading_space: bool = self._spelling is not None and self._spelling.adds_leading_space
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Token ids of `text`, in which a special token's name stands for that token."""
+        return self._encode(self._backend, text, add_special_tokens)
+
+    def encode_chat(
+        self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] | None = None, **template_kwargs: Any
+    ) -> list[int]:
+        """The prompt for the assistant's next turn. A control token's name inside a message stays text."""
+        require_shallow(template_kwargs)
+        chat = self._guard.mark(
+            {"documents": None, "add_generation_prompt": True}
+            | template_kwargs
+            | {"messages": checked_messages(messages), "tools": checked_tools(tools)}
+        )
+        if self.has_chat_template:
+            from jaxspec.text.chat_template import render_chat
+
+            templates = self._vocabulary.chat_templates
+            source = templates["tool_use" if tools and "tool_use" in templates else "default"]
+            text = render_chat(source, self._name, self._vocabulary.named_tokens | chat)
+        else:
+            text = "\n\n".join(message["content"] for message in chat["messages"])
+        return self._encode(self._guard.backend_for(text), text, add_special_tokens=not self.has_chat_template)
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        hidden = self.control_ids if skip_special_tokens else ()
+        data = b"".join(self.token_bytes(index) for index in map(int, ids) if index not in hidden)
+        return (data.removeprefix(b" ") if self.adds_leading_space else data).decode("utf-8", "replace")
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """The bytes of one token, which may be part of a character; none for an id outside the vocabulary."""
+        return b"" if self._spelling is None else self._spelling[token_id]
+
+    def require_same_vocabulary(self, other: "Tokenizer", name: str) -> None:
+        """Refuse the drafter `name`, whose tokenizer is `other`, unless its ordinary tokens have our ids.
+
+        Padding and added tokens may differ, as they do within a family. Files without a tokenizer cannot be compared.
+        """
+        ours, theirs = self._vocabulary.backend, other._vocabulary.backend
+        if ours is None or theirs is None:
+            return
+        for index in range(max(self.size, other.size)):
+            our_token, their_token = ours.id_to_token(index), theirs.id_to_token(index)
+            if our_token != their_token and (self._is_ordinary(index) or other._is_ordinary(index)):
+                raise InputError(
+                    f"The drafter {name} has another tokenizer than {self._name}: token {index} is {their_token!r} "
+                    f"there and {our_token!r} here. Use a smaller model of the same family, or --draft ngram."
+                )
+
+    def _is_ordinary(self, index: int) -> bool:
+        return index not in self._added and bool(self.token_bytes(index))
+
+    def _encode(self, backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+        require_unicode(text)
+        ids = backend.encode(text, add_special_tokens=add_special_tokens).ids
+        has_two_bos = add_special_tokens and ids[:2] == [self.bos_id] * 2
+        return ids[1:] if has_two_bos and backend.encode("").ids[:1] == [self.bos_id] else ids
+
+    @property
+    def _backend(self) -> tokenizers.Tokenizer:
+        if self._vocabulary.backend is None:
+            raise InputError(
+                f"{self._name} has no tokenizer, so it takes token ids only. For text, use a GGUF that holds its "
+                "vocabulary, or a folder with tokenizer.json."
+            )
+        return self._vocabulary.backend
+
+    @cached_property
+    def _guard(self) -> ControlGuard:
+        return ControlGuard(self._backend)
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    if checkpoint.folder is None:
+        return Tokenizer(read_gguf_vocabulary(checkpoint.config, checkpoint.name), checkpoint.name)
+    return Tokenizer(read_folder_vocabulary(checkpoint.folder, checkpoint.config), checkpoint.name)
