@@ -1,0 +1,33 @@
+"""The C++ kernels' binding. The library is built at install time, and may be absent."""
+
+from jaxspec.cpu_kernels.library import (
+    instruction_set,
+    instruction_sets,
+    is_built,
+    profile,
+    quantize,
+    read_bandwidth,
+    register,
+    repack,
+    select_instruction_set,
+    set_threads,
+    weight_types,
+)
+from jaxspec.cpu_kernels.resources import allocate, available_memory, usable_cores
+
+__all__ = [
+    "allocate",
+    "available_memory",
+    "instruction_set",
+    "instruction_sets",
+    "is_built",
+    "profile",
+    "quantize",
+    "read_bandwidth",
+    "register",
+    "repack",
+    "select_instruction_set",
+    "set_threads",
+    "usable_cores",
+    "weight_types",
+]

@@ -1,0 +1,120 @@
+"""Loads the compiled library, and wraps the calls that Python makes to it directly."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from ctypes import c_char_p, c_int, c_int64, c_void_p
+from pathlib import Path
+
+import numpy as np
+
+from jaxspec.cpu_kernels.resources import allocate, usable_cores
+
+_OPS = ("linear", "embed", "reserve", "turns", "attention", "norm", "fwht", "sample")
+_selected = 0
+
+
+def _path() -> Path | None:
+    spec = importlib.util.find_spec("jaxspec_native")
+    paths = [Path(folder, "libjaxspec_cpu.so") for folder in (spec and spec.submodule_search_locations) or ()]
+    return next(filter(Path.exists, paths), None)
+
+
+def is_built() -> bool:
+    return _path() is not None
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(_path()))
+    for name in ("weight_type", "instruction_set", "stop_profile"):
+        getattr(library, f"jaxspec_{name}").restype = c_char_p
+    library.jaxspec_repack.argtypes = [c_int, c_void_p, c_int, c_int, c_void_p]
+    library.jaxspec_quantize.argtypes = [c_int, c_void_p, c_int64, c_void_p]
+    library.jaxspec_read_all.argtypes = [c_void_p, c_int64]
+    library.jaxspec_set_threads(usable_cores())
+    return library
+
+
+@functools.cache
+def register() -> None:
+    """Makes the ops known to XLA, each as `jaxspec_<op>`."""
+    import jax
+
+    for op in _OPS:
+        handler = jax.ffi.pycapsule(getattr(_library(), f"jaxspec_op_{op}"))
+        jax.ffi.register_ffi_target(f"jaxspec_{op}", handler, platform="cpu")
+
+
+def _names(name_at: Callable[[int], bytes | None]) -> tuple[str, ...]:
+    return tuple(name.decode() for name in itertools.takewhile(bool, map(name_at, itertools.count())) if name)
+
+
+@functools.cache
+def weight_types() -> tuple[str, ...]:
+    """The types that run packed. A type's index is its number in calls."""
+    return _names(_library().jaxspec_weight_type)
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """Those that this processor runs, best first."""
+    return _names(_library().jaxspec_instruction_set)
+
+
+def instruction_set() -> str:
+    return instruction_sets()[_selected]
+
+
+def select_instruction_set(name: str) -> None:
+    """Each set has its own weight layout, so weights that were packed before a change are invalid."""
+    global _selected
+    _selected = instruction_sets().index(name)
+    _library().jaxspec_select_instruction_set(_selected)
+
+
+def set_threads(count: int) -> None:
+    _library().jaxspec_set_threads(count)
+
+
+def repack(type: str, stored: np.ndarray, columns: int, packed: np.ndarray) -> None:
+    """Interleaves whole panels of stored rows into `packed`, which has their size."""
+    stored = np.ascontiguousarray(stored)
+    assert stored.nbytes == packed.nbytes and packed.flags.c_contiguous
+    _library().jaxspec_repack(weight_types().index(type), stored.ctypes.data, len(stored), columns, packed.ctypes.data)
+
+
+def quantize(type: str, values: np.ndarray) -> np.ndarray:
+    """Float rows as rows of Q8_0 or Q4_0 blocks."""
+    values = np.ascontiguousarray(values, np.float32)
+    stored = np.empty((len(values), values.shape[1] // 32 * {"Q8_0": 34, "Q4_0": 18}[type]), np.uint8)
+    _library().jaxspec_quantize(weight_types().index(type), values.ctypes.data, values.size // 32, stored.ctypes.data)
+    return stored
+
+
+def read_bandwidth(size: int = 1 << 30, repeats: int = 7) -> float:
+    """Bytes a second at which the kernels' threads read a buffer far larger than any cache: the median."""
+    buffer = allocate(size)
+    buffer.fill(1)
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        _library().jaxspec_read_all(buffer.ctypes.data, size)
+        seconds.append(time.perf_counter() - start)
+    return size / float(np.median(seconds))
+
+
+@contextlib.contextmanager
+def profile() -> Iterator[dict[str, float]]:
+    """On exit, the dictionary holds the seconds spent inside each op."""
+    seconds: dict[str, float] = {}
+    _library().jaxspec_start_profile()
+    try:
+        yield seconds
+    finally:
+        for line in _library().jaxspec_stop_profile().decode().splitlines():
+            label, total = line.split("\t")
+            seconds[label] = float(total)

@@ -1,0 +1,43 @@
+// What Python calls directly, outside any XLA program.
+#include <atomic>
+
+#include "kernels.h"
+#include "packing.h"
+#include "profile.h"
+#include "thread_pool.h"
+
+using namespace jaxspec;
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+const char* jaxspec_weight_type(int index) { return index < kWeightTypes ? kLayouts[index].name : nullptr; }
+const char* jaxspec_instruction_set(int index) { return supported_kernels(index) ? supported_kernels(index)->name : nullptr; }
+void jaxspec_select_instruction_set(int index) { select_kernels(*supported_kernels(index)); }
+void jaxspec_set_threads(int count) { set_thread_count(count); }
+
+void jaxspec_repack(int type, const uint8_t* stored, int rows, int columns, uint8_t* packed) {
+  repack(static_cast<WeightType>(type), stored, rows, columns, packed);
+}
+
+void jaxspec_quantize(int type, const float* values, int64_t blocks, uint8_t* stored) {
+  quantize_weights(static_cast<WeightType>(type), values, blocks, stored);
+}
+
+uint32_t jaxspec_read_all(const uint8_t* data, int64_t bytes) {
+  constexpr int64_t kTaskBytes = 1 << 20;
+  std::atomic<uint32_t> seen{0};
+  parallel_for(bytes / kTaskBytes, [&](int task) { seen ^= kernels().read_all(data + task * kTaskBytes, kTaskBytes); });
+  return seen;
+}
+
+void jaxspec_start_profile() { start_profile(); }
+
+const char* jaxspec_stop_profile() {
+  static thread_local std::string lines;
+  lines = stop_profile();
+  return lines.c_str();
+}
+
+}  // extern "C"
+#pragma GCC visibility pop

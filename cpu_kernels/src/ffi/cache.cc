@@ -1,0 +1,65 @@
+// Handlers for attention and its cache.
+#include <cmath>
+
+#include "../ops/attention.h"
+#include "operands.h"
+
+namespace jaxspec {
+namespace {
+
+// Leaves the buffer unwritten, so that the system commits memory only as the context fills.
+ffi::Error reserve_handler(Result) { return ffi::Error::Success(); }
+
+ffi::Error turns_handler(Buffer spans, Result turns, ffi::Span<const float> frequencies, float magnitude) {
+  const Timed timed("attention");
+  rows_of(spans, *turns).each_live([&](int row, int, int position) {
+    float *cosines = row_of<float>(*turns, row), *sines = cosines + frequencies.size();
+    for (size_t i = 0; i < frequencies.size(); ++i) {
+      const float angle = position * frequencies[i];
+      cosines[i] = magnitude * std::cos(angle), sines[i] = magnitude * std::sin(angle);
+    }
+  });
+  return ffi::Error::Success();
+}
+
+// The pool is [layers][keys, values][kv_heads][pages][page bytes], and is updated in place.
+ffi::Error attention_handler(Buffer spans, Buffer qkv, Buffer, Buffer page_table, Buffer layer, ffi::RemainingArgs rest,
+                             Result output, Result pool, int64_t present, int32_t head_size, int32_t pairs, int32_t window,
+                             float scale, float epsilon, bool norm_across_heads, int32_t cache_type, Integers rotations) {
+  const Timed timed("attention");
+  Optionals operands(rest, present);
+  AttentionCall call;
+  call.rows = rows_of(spans, qkv);
+  call.qkv = data<float>(qkv), call.output = data<float>(*output);
+  call.heads = size(*output, 1) / head_size, call.kv_heads = size(*pool, 2), call.head_size = head_size;
+  call.window = window, call.scale = scale;
+  call.turns = operands.next<float>(), call.pairs = pairs;
+  call.sinks = operands.next<float>();
+  call.query_norm = operands.next<float>(), call.key_norm = operands.next<float>();
+  call.norm_across_heads = norm_across_heads, call.epsilon = epsilon;
+  call.cache = data<uint8_t>(*pool) + pool->size_bytes() / size(*pool, 0) * *data<int32_t>(layer);
+  call.cache_type = static_cast<CacheType>(cache_type), call.pages = size(*pool, 3);
+  call.page_table = data<int32_t>(page_table), call.pages_per_slot = size(page_table, 1);
+  call.key_rotation = rotations[0], call.value_rotation = rotations[1];
+  for (int s = 0; s < call.rows.span_count; ++s) {
+    const Span& span = call.rows.spans[s];
+    if (span.count > 0 && (span.start < 0 || span.start + span.count > call.pages_per_slot * kPageTokens))
+      return ffi::Error::InvalidArgument("a live row lies outside the context");
+  }
+  attention(call);
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+JAXSPEC_HANDLER(reserve, .Ret<Buffer>())
+
+JAXSPEC_HANDLER(turns, .Arg<Buffer>().Ret<Buffer>().Attr<ffi::Span<const float>>("frequencies").Attr<float>("magnitude"))
+
+JAXSPEC_HANDLER(attention, .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().RemainingArgs()
+                           .Ret<Buffer>().Ret<Buffer>()
+                           .Attr<int64_t>("present").Attr<int32_t>("head_size").Attr<int32_t>("pairs")
+                           .Attr<int32_t>("window").Attr<float>("scale").Attr<float>("epsilon")
+                           .Attr<bool>("norm_across_heads").Attr<int32_t>("cache_type").Attr<Integers>("rotations"))
+
+}  // namespace jaxspec

@@ -1,0 +1,62 @@
+// Handlers for the ops that treat each row alone.
+#include <vector>
+
+#include "../kernels.h"
+#include "../ops/sample.h"
+#include "../thread_pool.h"
+#include "operands.h"
+
+namespace jaxspec {
+namespace {
+
+ffi::Error norm_handler(Buffer spans, Buffer x, ffi::RemainingArgs rest, Result y, int64_t present, float epsilon,
+                        bool centered) {
+  const Timed timed("norm");
+  Optionals operands(rest, present);
+  const Norm norm{operands.next<float>(), operands.next<float>(), epsilon, centered};
+  rows_of(spans, x).each_live([&](int row, int, int) {
+    kernels().normalize(row_of<float>(x, row), size(x, 1), norm.scale, norm.bias, epsilon, centered, row_of<float>(*y, row));
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error fwht_handler(Buffer x, Result y) {
+  const Timed timed("fwht");
+  constexpr size_t kTaskValues = 16384;
+  const size_t length = x.dimensions().back(), step = std::max(length, kTaskValues), total = x.element_count();
+  parallel_for((total + step - 1) / step, [&](int task) {
+    for (size_t at = task * step; at < std::min(total, (task + 1) * step); at += length)
+      kernels().fwht(data<float>(x) + at, length, data<float>(*y) + at);
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error sample_handler(Buffer spans, Buffer logits, Buffer history, Buffer settings, Result tokens, Result margins) {
+  const Timed timed("sample");
+  struct Row {
+    int index, slot, position;
+  };
+  std::vector<Row> rows;
+  rows_of(spans, logits).each_live([&](int row, int slot, int position) { rows.push_back({row, slot, position}); });
+  std::fill_n(data<int32_t>(*tokens), tokens->element_count(), 0);
+  std::fill_n(data<float>(*margins), margins->element_count(), 0.f);
+  parallel_for(rows.size(), [&](int i) {
+    const Row& row = rows[i];
+    const Sampled sampled = sample(row_of<float>(logits, row.index), size(logits, 1), data<SamplerSettings>(settings)[row.slot],
+                                   row_of<int32_t>(history, row.slot), row.position);
+    data<int32_t>(*tokens)[row.index] = sampled.token;
+    data<float>(*margins)[row.index] = sampled.margin;
+  });
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+JAXSPEC_HANDLER(norm, .Arg<Buffer>().Arg<Buffer>().RemainingArgs().Ret<Buffer>()
+                      .Attr<int64_t>("present").Attr<float>("epsilon").Attr<bool>("centered"))
+
+JAXSPEC_HANDLER(fwht, .Arg<Buffer>().Ret<Buffer>())
+
+JAXSPEC_HANDLER(sample, .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Ret<Buffer>())
+
+}  // namespace jaxspec

@@ -1,0 +1,90 @@
+// The primitives for AVX2 and AVX-512, each with or without VNNI. isa/portable.cc explains them.
+// This file is compiled once for each set, with its flags and with JAXSPEC_ISA as its name.
+#include <immintrin.h>
+
+#if defined(__AVX512BW__)
+#define JAXSPEC_LANES 16
+#define WIDE(name) _mm512_##name
+#else
+#define JAXSPEC_LANES 8
+#define WIDE(name) _mm256_##name
+#endif
+#include "../vector/types.h"
+
+namespace jaxspec {
+namespace {
+
+constexpr bool kSignedBytes = false;
+
+#if defined(__AVX512BW__)
+using Register = __m512i;
+using HalfRegister = __m256i;
+constexpr int kTiles = 2;
+constexpr int kFloatRows = 12;
+
+JAXSPEC_INLINE __m128i load_bytes(const void* from) { return load<__m128i>(from); }
+JAXSPEC_INLINE Register repeat_table(const uint8_t* table) { return _mm512_broadcast_i32x4(load<__m128i>(table)); }
+JAXSPEC_INLINE bool any_above(Floats a, float b) { return _mm512_cmp_ps_mask(a, splat(b), _CMP_GT_OQ); }
+JAXSPEC_INLINE void store_int8(int8_t* to, Ints x) { store(to, _mm512_cvtepi32_epi8((Register)x)); }
+#else
+using Register = __m256i;
+using HalfRegister = __m128i;
+constexpr int kTiles = 1;
+constexpr int kFloatRows = 6;
+
+JAXSPEC_INLINE __m128i load_bytes(const void* from) { return _mm_cvtsi64_si128(load<int64_t>(from)); }
+JAXSPEC_INLINE Register repeat_table(const uint8_t* table) { return _mm256_broadcastsi128_si256(load<__m128i>(table)); }
+JAXSPEC_INLINE bool any_above(Floats a, float b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, splat(b), _CMP_GT_OQ)); }
+JAXSPEC_INLINE void store_int8(int8_t* to, Ints x) {
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((Register)x), _mm256_extracti128_si256((Register)x, 1));
+  store<int64_t>(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+}
+#endif
+
+JAXSPEC_INLINE Floats fma(Floats a, Floats b, Floats c) { return WIDE(fmadd_ps)(a, b, c); }
+JAXSPEC_INLINE Floats max(Floats a, Floats b) { return WIDE(max_ps)(a, b); }
+JAXSPEC_INLINE Floats min(Floats a, Floats b) { return WIDE(min_ps)(a, b); }
+JAXSPEC_INLINE Ints load_int8(const void* from) { return (Ints)WIDE(cvtepi8_epi32)(load_bytes(from)); }
+JAXSPEC_INLINE Words load_uint8(const void* from) { return (Words)WIDE(cvtepu8_epi32)(load_bytes(from)); }
+JAXSPEC_INLINE Words load_uint16(const void* from) { return (Words)WIDE(cvtepu16_epi32)(load<HalfRegister>(from)); }
+JAXSPEC_INLINE Floats load_halves(const void* from) { return WIDE(cvtph_ps)(load<HalfRegister>(from)); }
+JAXSPEC_INLINE void store_halves(uint16_t* to, Floats x) { store(to, WIDE(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+JAXSPEC_INLINE Words look_up(const uint8_t* table, Words indices) {
+  return (Words)WIDE(shuffle_epi8)(repeat_table(table), (Register)indices);
+}
+
+JAXSPEC_INLINE Register four_activations(const int8_t* from) { return WIDE(set1_epi32)(load<int32_t>(from)); }
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+template <int kBits, int kCount>
+JAXSPEC_INLINE Ints dot(const Words* weights, const int8_t* activations) {
+  Register sum{};
+  JAXSPEC_UNROLL
+  for (int i = 0; i < kCount; ++i) sum = WIDE(dpbusd_epi32)(sum, (Register)weights[i], four_activations(activations + 4 * i));
+  return (Ints)sum;
+}
+#else
+// Two neighbouring activations never sum to more than 128 (see `quantize`), so a 16-bit lane
+// holds 2^(8 - kBits) pairs of products before it must be widened.
+template <int kBits, int kCount>
+JAXSPEC_INLINE Ints dot(const Words* weights, const int8_t* activations) {
+  constexpr int kRun = kCount < (256 >> kBits) ? kCount : 256 >> kBits;
+  Ints sum{};
+  JAXSPEC_UNROLL
+  for (int start = 0; start < kCount; start += kRun) {
+    Register pairs{};
+    JAXSPEC_UNROLL
+    for (int i = start; i < start + kRun; ++i)
+      pairs = WIDE(add_epi16)(pairs, WIDE(maddubs_epi16)((Register)weights[i], four_activations(activations + 4 * i)));
+    sum += (Ints)WIDE(madd_epi16)(pairs, WIDE(set1_epi16)(1));
+  }
+  return sum;
+}
+#endif
+
+}  // namespace
+}  // namespace jaxspec
+
+#include "../vector/table.h"
+JAXSPEC_DEFINE_KERNELS(JAXSPEC_ISA)

@@ -1,0 +1,112 @@
+// What an instruction set provides. The code in vector/ is compiled once for each file in isa/,
+// and the ops call it through this table.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "weight_types.h"
+
+namespace jaxspec {
+
+constexpr int kPanel = 32;        // Outputs that one matmul call computes. Weights are padded to whole panels.
+constexpr int kBlock = 32;        // Values that share a scale, in activations and in the cache.
+constexpr int kPageTokens = 32;   // Positions in a page of the cache.
+constexpr int kChunkTokens = 256; // Attention splits at multiples of this position, whatever the rows are.
+constexpr int kMaxHeadSize = 512;
+
+// Rows of floats lie an odd number of cache lines apart, so that they do not compete for cache sets.
+constexpr int float_pitch(int columns) { return ((columns + 15) / 16 | 1) * 16; }
+constexpr int kScorePitch = float_pitch(kChunkTokens);
+constexpr float kNoScore = -1e30f;  // The largest score of a query that sees nothing in a chunk.
+
+// 32 activations as 8-bit integers.
+struct ActivationBlock {
+  int8_t values[kBlock];
+  float scale;
+  float offsets[2];  // What the weights' zero point takes away: for the block, or for each half.
+};
+
+struct MatmulKernels {
+  int stripe;  // Weight rows that are interleaved in memory, so that each vector lane is one output.
+  int activation_kind;  // Types of one kind can share quantised activations; 0 takes floats.
+  // Writes block b to blocks[b * stride].
+  void (*quantize)(const float* x, int columns, ActivationBlock* blocks, int stride);
+  // sums[rows][kPanel] = one panel times `activations`: ActivationBlock[blocks][rows], or float[rows][pitch].
+  void (*multiply)(const uint8_t* panel, int columns, const void* activations, int rows, float* sums);
+  void (*dequantize_row)(const uint8_t* weights, int columns, int row, float* out);
+};
+
+enum class Activation : int { kNone, kGelu, kSwiglu, kClampedSwiglu };
+enum class CacheType : int { kF32, kF16, kQ8, kQ4 };
+constexpr int kCacheTypes = 4;
+
+// The bytes that 32 features of a page's tokens take.
+constexpr int square_bytes(CacheType type) {
+  constexpr int kBlockBytes[kCacheTypes] = {128, 64, 34, 18};
+  return kPageTokens * kBlockBytes[static_cast<int>(type)];
+}
+
+// Some queries against one chunk of one head's cache.
+struct ChunkQuery {
+  const float* queries;  // [count][padded head size], already scaled.
+  const int* first;      // [count] The range of positions that each query sees, relative to the chunk.
+  const int* last;
+  int count, head_size;
+  const uint8_t* keys;   // Page 0 of this head.
+  const uint8_t* values;
+  const int32_t* pages;  // The chunk's part of the page table.
+  size_t page_bytes;
+  float* scores;         // [count][kScorePitch] of working memory.
+  float* maxima;         // [count] Results: the largest score,
+  float* totals;         // [count] the sum of exp(score - largest),
+  float* outputs;        // [count][padded head size] and the values weighted likewise.
+};
+
+struct CacheKernels {
+  void (*write)(const float* key, const float* value, int head_size, int token, uint8_t* key_page, uint8_t* value_page);
+  void (*attend)(const ChunkQuery& query);
+};
+
+struct NoiseKey {
+  uint32_t first, second;
+};
+
+struct Winners {
+  int best, second;  // -1 where there is none.
+  float margin;
+};
+
+struct Kernels {
+  const char* name;
+  MatmulKernels matmul[kWeightTypes];
+  CacheKernels cache[kCacheTypes];
+
+  // out = (x - mean) / deviation * scale + bias. The mean is 0 unless `centered`; `bias` may be null.
+  void (*normalize)(const float* x, int size, const float* scale, const float* bias, float epsilon, bool centered,
+                    float* out);
+  // In place on `count` values, a multiple of kPanel. Gated activations also multiply by `up`.
+  void (*activate)(Activation activation, float* x, const float* up, int count);
+  void (*add_scaled)(const float* x, float scale, int size, float* sum);
+  // Turns pairs (i, i + pairs) by `turn`, which holds the cosines and then the sines.
+  void (*rotate)(const float* turn, int pairs, float* x);
+  void (*fwht)(const float* x, int size, float* out);
+
+  float (*maximum)(const float* x, int size);
+  // The sum of exp((x - peak) / temperature) over the values that exceed `floor`.
+  float (*mass_above)(const float* x, int size, float floor, float peak, float temperature);
+  // The two largest of x + temperature * noise, among the values that exceed `floor`.
+  Winners (*race)(const float* x, int size, float floor, float temperature, NoiseKey key);
+
+  uint16_t (*to_half)(float x);
+  uint32_t (*read_all)(const uint8_t* data, size_t bytes);
+};
+
+// The best set that this processor has, unless `select_kernels` chose another.
+const Kernels& kernels();
+// The sets that this processor can run, best first; null past the last.
+const Kernels* supported_kernels(int index);
+// Weights that were packed before a change are no longer valid.
+void select_kernels(const Kernels& chosen);
+
+}  // namespace jaxspec

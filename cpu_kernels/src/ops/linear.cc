@@ -1,0 +1,160 @@
+#include "linear.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "../scratch.h"
+#include "../thread_pool.h"
+
+namespace jaxspec {
+namespace {
+
+constexpr int kGroupRows = 48;  // Rows that share one unpacking of the weights.
+// With several groups, a task's weights stay in the second-level cache while each group passes them.
+constexpr size_t kTiledTaskBytes = 256 << 10;
+constexpr size_t kStreamedTaskBytes = 16 << 10;
+constexpr int kTasksPerThread = 4;
+constexpr int kValuesWorthSharing = 8192;
+
+// Rows of one product that pass the weights together.
+struct Group {
+  const RowPointers* rows;
+  int count;
+  size_t first;  // Its place among all rows of the call.
+};
+
+// Some panels of one segment, for all groups of one product.
+struct Task {
+  const Segment* segments;
+  int segment, first_panel, end_panel, first_output;
+  int first_group, end_group;
+};
+
+const MatmulKernels& kernels_for(const Segment& segment) { return kernels().matmul[static_cast<int>(segment.type)]; }
+
+bool is_gated(Activation activation) { return activation == Activation::kSwiglu || activation == Activation::kClampedSwiglu; }
+
+class Linear {
+ public:
+  void run(const Product* products, int count, int columns, const Norm& norm, Activation activation) {
+    columns_ = columns, norm_ = norm, activation_ = activation;
+    groups_.clear(), tasks_.clear(), row_count_ = 0;
+    for (int i = 0; i < count; ++i) plan(products[i]);
+    if (groups_.empty()) return;
+    prepare_inputs(products[0]);
+    parallel_for(tasks_.size(), [this](int task) { multiply(tasks_[task]); });
+  }
+
+ private:
+  void plan(const Product& product) {
+    if (product.row_count == 0) return;
+    const int first_group = groups_.size();
+    for (int done = 0, left = ceil_div(product.row_count, kGroupRows); left > 0; --left) {
+      const int count = (product.row_count - done) / left;
+      groups_.push_back({product.rows + done, count, row_count_});
+      done += count, row_count_ += count;
+    }
+    const int end_group = groups_.size(), fused = is_gated(activation_) ? 2 : 1;
+    const size_t task_bytes = end_group - first_group > 1 ? kTiledTaskBytes : kStreamedTaskBytes;
+    for (int s = 0, first_output = 0; s < product.segment_count; first_output += product.segments[s].outputs, s += fused) {
+      const Segment& segment = product.segments[s];
+      const int panels = ceil_div(segment.outputs, kPanel);
+      const int fitting = task_bytes / (fused * kPanel * row_bytes(segment.type, columns_));
+      const int step = std::max(1, std::min(fitting, panels / (kTasksPerThread * thread_count())));
+      for (int panel = 0; panel < panels; panel += step)
+        tasks_.push_back({product.segments, s, panel, std::min(panels, panel + step), first_output, first_group, end_group});
+    }
+  }
+
+  size_t input_bytes(const Segment& segment) const {
+    return is_float(segment.type) ? float_pitch(columns_) * sizeof(float) : columns_ / kBlock * sizeof(ActivationBlock);
+  }
+
+  // Normalises and quantises each row, once for every kind of activation that a segment takes.
+  void prepare_inputs(const Product& shape) {
+    offsets_.clear(), distinct_.clear(), places_.clear();
+    size_t bytes = 0;
+    for (int s = 0; s < shape.segment_count; ++s) {
+      const int kind = kernels_for(shape.segments[s]).activation_kind;
+      const auto same = std::find_if(distinct_.begin(), distinct_.end(),
+                                     [&](int other) { return kernels_for(shape.segments[other]).activation_kind == kind; });
+      offsets_.push_back(same == distinct_.end() ? bytes : offsets_[*same]);
+      if (same != distinct_.end()) continue;
+      distinct_.push_back(s);
+      bytes += (row_count_ * input_bytes(shape.segments[s]) + 63) / 64 * 64;
+    }
+    inputs_ = input_memory_.reserve(bytes);
+    for (const Group& group : groups_)
+      for (int r = 0; r < group.count; ++r) places_.push_back({&group, r});
+    parallel_for_if(row_count_ * columns_ > kValuesWorthSharing, row_count_,
+                    [&](int i) { prepare_row(shape.segments, *places_[i].first, places_[i].second); });
+  }
+
+  void prepare_row(const Segment* segments, const Group& group, int row) const {
+    const float* x = group.rows[row].input;
+    if (norm_.scale) {
+      static thread_local Scratch<float> memory;
+      float* normed = memory.reserve(columns_);
+      kernels().normalize(x, columns_, norm_.scale, norm_.bias, norm_.epsilon, norm_.centered, normed);
+      x = normed;
+    }
+    for (int s : distinct_) {
+      uint8_t* to = input_of(segments, s, group);
+      if (is_float(segments[s].type)) std::memcpy(to + row * input_bytes(segments[s]), x, columns_ * sizeof(float));
+      else kernels_for(segments[s]).quantize(x, columns_, reinterpret_cast<ActivationBlock*>(to) + row, group.count);
+    }
+  }
+
+  uint8_t* input_of(const Segment* segments, int s, const Group& group) const {
+    return inputs_ + offsets_[s] + group.first * input_bytes(segments[s]);
+  }
+
+  void multiply_panel(const Segment* segments, int s, int panel, const Group& group, float* sums) const {
+    const Segment& segment = segments[s];
+    const uint8_t* weights = segment.weights + panel * kPanel * row_bytes(segment.type, columns_);
+    kernels_for(segment).multiply(weights, columns_, input_of(segments, s, group), group.count, sums);
+    if (!segment.bias) return;
+    const int width = std::min(kPanel, segment.outputs - panel * kPanel);
+    for (int r = 0; r < group.count; ++r) kernels().add_scaled(segment.bias + panel * kPanel, 1, width, sums + r * kPanel);
+  }
+
+  void multiply(const Task& task) const {
+    alignas(64) float sums[kGroupRows * kPanel], up[kGroupRows * kPanel];
+    for (int g = task.first_group; g < task.end_group; ++g) {
+      const Group& group = groups_[g];
+      for (int panel = task.first_panel; panel < task.end_panel; ++panel) {
+        multiply_panel(task.segments, task.segment, panel, group, sums);
+        if (is_gated(activation_)) multiply_panel(task.segments, task.segment + 1, panel, group, up);
+        if (activation_ != Activation::kNone) kernels().activate(activation_, sums, up, group.count * kPanel);
+        const int width = std::min(kPanel, task.segments[task.segment].outputs - panel * kPanel);
+        const int at = task.first_output + panel * kPanel;
+        for (int r = 0; r < group.count; ++r) {
+          if (group.rows[r].residual) kernels().add_scaled(group.rows[r].residual + at, 1, width, sums + r * kPanel);
+          std::memcpy(group.rows[r].output + at, sums + r * kPanel, width * sizeof(float));
+        }
+      }
+    }
+  }
+
+  int columns_;
+  Norm norm_;
+  Activation activation_;
+  size_t row_count_;
+  std::vector<Group> groups_;
+  std::vector<Task> tasks_;
+  std::vector<std::pair<const Group*, int>> places_;  // Each row's group, and its index there.
+  std::vector<size_t> offsets_;                       // Where each segment's prepared inputs start.
+  std::vector<int> distinct_;                         // The first segment of each kind.
+  Scratch<uint8_t> input_memory_;
+  uint8_t* inputs_;
+};
+
+}  // namespace
+
+void linear(const Product* products, int count, int columns, const Norm& norm, Activation activation) {
+  static thread_local Linear call;
+  call.run(products, count, columns, norm, activation);
+}
+
+}  // namespace jaxspec

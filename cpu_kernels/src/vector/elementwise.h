@@ -1,0 +1,70 @@
+// Norms, activations and rotations of one row.
+#pragma once
+
+namespace jaxspec {
+namespace {
+
+void normalize(const float* x, int size, const float* scale, const float* bias, float epsilon, bool centered, float* out) {
+  Floats sum{}, squares{};
+  if (centered)
+    for (int at = 0; at < size; at += kLanes) sum += load_within(x, at, size, 0);
+  const float mean = sum_lanes(sum)[0] / size;
+  for (int at = 0; at < size; at += kLanes) {
+    const Floats deviation = load_within(x, at, size, mean) - mean;
+    squares = fma(deviation, deviation, squares);
+  }
+  const float inverse = 1.f / __builtin_sqrtf(sum_lanes(squares)[0] / size + epsilon);
+  for (int at = 0; at < size; at += kLanes) {
+    const Floats scaled = (load_within(x, at, size, 0) - mean) * inverse * load_within(scale, at, size, 0);
+    store_within(out, at, size, bias ? scaled + load_within(bias, at, size, 0) : scaled);
+  }
+}
+
+void activate(Activation activation, float* x, const float* up, int count) {
+  for (int at = 0; at < count; at += kLanes) {
+    Floats value = load<Floats>(x + at);
+    if (activation == Activation::kSwiglu) {
+      value = gated(value, value) * load<Floats>(up + at);
+    } else if (activation == Activation::kGelu) {  // The tanh form, written with a sigmoid.
+      value = gated(value, value * fma(value * value, splat(0.0713548163f), splat(1.59576912f)));
+    } else if (activation == Activation::kClampedSwiglu) {
+      value = min(value, splat(7.f));
+      value = gated(value, value * 1.702f) * (clamp(load<Floats>(up + at), -7.f, 7.f) + 1.f);
+    }
+    store(x + at, value);
+  }
+}
+
+void add_scaled(const float* x, float scale, int size, float* sum) {
+  for (int at = 0; at < size; at += kLanes)
+    store_within(sum, at, size, fma(load_within(x, at, size, 0), splat(scale), load_within(sum, at, size, 0)));
+}
+
+void rotate(const float* turn, int pairs, float* x) {
+  for (int at = 0; at < pairs; at += kLanes) {
+    const Floats cos = load_within(turn, at, pairs, 0), sin = load_within(turn + pairs, at, pairs, 0);
+    const Floats first = load_within(x, at, pairs, 0), second = load_within(x + pairs, at, pairs, 0);
+    store_within(x, at, pairs, first * cos - second * sin);
+    store_within(x + pairs, at, pairs, second * cos + first * sin);
+  }
+}
+
+uint16_t to_half(float x) {
+  uint16_t halves[kLanes];
+  store_halves(halves, clamp(splat(x), -65504.f, 65504.f));
+  return halves[0];
+}
+
+// Reads memory as the matmuls do, to measure what they could reach.
+uint32_t read_all(const uint8_t* data, size_t bytes) {
+  Words seen{};
+  for (size_t at = 0; at + 256 <= bytes; at += 256) {
+    prefetch_ahead<256>(data + at);
+    JAXSPEC_UNROLL
+    for (size_t i = 0; i < 256; i += sizeof(Words)) seen ^= load<Words>(data + at + i);
+  }
+  return seen[0] ^ seen[kLanes - 1];
+}
+
+}  // namespace
+}  // namespace jaxspec

@@ -1,0 +1,50 @@
+// Gathers the vector code into the table of the instruction set that includes this file.
+#pragma once
+
+#include "../kernels.h"
+#include "math.h"
+// The rest builds on math.h.
+#include "cache.h"
+#include "elementwise.h"
+#include "float_matmul.h"
+#include "fwht.h"
+#include "quantized_matmul.h"
+#include "sampling.h"
+
+namespace jaxspec {
+namespace {
+
+template <WeightType kType>
+constexpr MatmulKernels matmul_kernels() {
+  if constexpr (is_float(kType)) {
+    return {kFloatStripe, 0, nullptr, multiply_floats<kType>, dequantize_float_row<kType>};
+  } else {
+    using F = Format<kType>;
+    return {kStripe, 2 * kOffsetFactor<F> + F::kParts, quantize<kOffsetFactor<F>, F::kParts>, multiply_quantized<kType>,
+            dequantize_quantized_row<kType>};
+  }
+}
+
+template <CacheType kType>
+constexpr CacheKernels cache_kernels() {
+  return {write_token<kType>, attend<kType>};
+}
+
+constexpr Kernels make_table(const char* name) {
+#define JAXSPEC_MATMUL(type, ...) matmul_kernels<WeightType::type>(),
+  return {name,
+          {JAXSPEC_WEIGHT_TYPES(JAXSPEC_MATMUL)},
+          {cache_kernels<CacheType::kF32>(), cache_kernels<CacheType::kF16>(), cache_kernels<CacheType::kQ8>(),
+           cache_kernels<CacheType::kQ4>()},
+          normalize, activate, add_scaled, rotate, fwht, maximum, mass_above, race, to_half, read_all};
+#undef JAXSPEC_MATMUL
+}
+
+}  // namespace
+}  // namespace jaxspec
+
+#define JAXSPEC_DEFINE_NAMED_KERNELS(name) \
+  namespace jaxspec {                      \
+  extern const Kernels name##_kernels = make_table(#name); \
+  }
+#define JAXSPEC_DEFINE_KERNELS(name) JAXSPEC_DEFINE_NAMED_KERNELS(name)

@@ -1,0 +1,1 @@
+"""The ops that models call, with one implementation for each backend."""

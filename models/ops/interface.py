@@ -1,0 +1,229 @@
+"""What models and backends agree on: the rows of a pass, packed weights, and the ops themselves."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from jaxspec.models.matrix import Matrix
+
+PAGE_TOKENS = 32
+CACHE_BLOCK = 32  # Features that share a scale in a quantised cache.
+CACHE_BLOCK_BYTES = {"f32": 128, "f16": 64, "q8_0": 34, "q4_0": 18}
+
+Activation = Literal["none", "gelu", "swiglu", "clamped_swiglu"]
+ACTIVATIONS = ("none", "gelu", "swiglu", "clamped_swiglu")
+GATED = ("swiglu", "clamped_swiglu")
+
+Pool = Any  # The pages of all layers, as a pytree in the backend's own layout.
+
+
+def static() -> Any:
+    """Marks a field of a pytree dataclass as part of its structure."""
+    return dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """The rows of a pass: spans of `width` consecutive positions, each in one slot.
+
+    Only a span's first `count` rows are live. A dead row writes nothing to a cache, and its results are unspecified.
+    """
+
+    spans: Int[Array, "spans 3"]
+    width: int = static()
+
+    @classmethod
+    def of(cls, slot: Int[Array, " spans"], start: Int[Array, " spans"], count: Int[Array, " spans"], width: int) -> "Rows":
+        return cls(jnp.stack([slot, start, count], axis=1).astype(jnp.int32), width)
+
+    @property
+    def size(self) -> int:
+        return self.spans.shape[0] * self.width
+
+    @property
+    def slot(self) -> Int[Array, " spans"]:
+        return self.spans[:, 0]
+
+    @property
+    def start(self) -> Int[Array, " spans"]:
+        return self.spans[:, 1]
+
+    @property
+    def count(self) -> Int[Array, " spans"]:
+        return self.spans[:, 2]
+
+    @property
+    def positions(self) -> Int[Array, "spans width"]:
+        return self.start[:, None] + jnp.arange(self.width)
+
+    @property
+    def live(self) -> Bool[Array, "spans width"]:
+        return jnp.arange(self.width) < self.count[:, None]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """A weight matrix [outputs, inputs] of one type, in the layout of the backend that packed it."""
+
+    arrays: tuple[Any, ...]
+    type: str = static()
+    outputs: int = static()
+    inputs: int = static()
+
+
+class Norm(NamedTuple):
+    """An RMS norm, or a layer norm where `centered`."""
+
+    scale: Float[Array, " features"]
+    bias: Float[Array, " features"] | None
+    epsilon: float
+    centered: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """Feature i turns with feature i + len(frequencies); later features do not turn."""
+
+    frequencies: tuple[float, ...]
+    magnitude: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Heads:
+    queries: int
+    kv: int
+    size: int
+    scale: float
+    window: int = 0  # Positions that a row sees, its own included; 0 for all.
+
+
+class HeadWeights(NamedTuple):
+    """What some families learn inside attention. A norm spans one head or all heads, as its size says."""
+
+    sinks: Float[Array, " heads"] | None = None
+    query_norm: Float[Array, " features"] | None = None
+    key_norm: Float[Array, " features"] | None = None
+    epsilon: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheFormat:
+    type: str = "f16"
+    rotate: bool = True
+
+    @property
+    def quantized(self) -> bool:
+        return self.type in ("q8_0", "q4_0")
+
+    def rotations(self, head_size: int) -> tuple[int, int]:
+        """The block sizes of the Hadamard rotations of queries and keys, and of values; 0 for none."""
+        if not (self.quantized and self.rotate):
+            return 0, 0
+        largest = head_size & -head_size
+        return largest, min(largest, 64)
+
+    def token_bytes(self, heads: Heads) -> int:
+        """What one position takes in one layer."""
+        return 2 * heads.kv * -(-heads.size // CACHE_BLOCK) * CACHE_BLOCK_BYTES[self.type]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Pages:
+    """Keys and values. Position p of a slot lies in page table[slot, p // PAGE_TOKENS] of the pool."""
+
+    pool: Pool
+    table: Int[Array, "slots pages_per_slot"]
+    format: CacheFormat = static()
+
+
+SamplerSettings = UInt32[Array, "slots 8"]
+
+
+def sampler_row(
+    *, temperature: float, top_p: float, min_p: float, repeat_penalty: float, top_k: int, seed: int, choice: int = 0
+) -> UInt32[np.ndarray, "8"]:
+    """One slot's sampler settings: four floats by their bits, then four integers."""
+    floats = np.array([temperature, top_p, min_p, repeat_penalty], np.float32).view(np.uint32)
+    integers = np.array([min(top_k, 2**31 - 1), seed % 2**32, seed >> 32, choice], np.uint32)
+    return np.concatenate([floats, integers])
+
+
+@dataclasses.dataclass(frozen=True)
+class Ops(abc.ABC):
+    """A backend. Activations are float32, one line for each row of the pass."""
+
+    name: ClassVar[str]
+    # Rows a span that a round always runs with, to keep a row's result independent of the others.
+    # None where the kernels see to that themselves, and skip dead rows.
+    tile: ClassVar[int | None]
+
+    @abc.abstractmethod
+    def pack(self, matrix: Matrix) -> Packed:
+        """Reads a matrix onto the device without widening it. One that has no data gives shapes alone."""
+
+    @abc.abstractmethod
+    def embed(self, ids: Int[Array, " rows"], rows: Rows, table: Packed) -> Float[Array, "rows width"]: ...
+
+    @abc.abstractmethod
+    def norm(self, x: Float[Array, "rows width"], rows: Rows, norm: Norm) -> Float[Array, "rows width"]: ...
+
+    @abc.abstractmethod
+    def linear(
+        self,
+        x: Float[Array, "rows inputs"],
+        rows: Rows,
+        segments: tuple[Packed, ...],
+        *,
+        norm: Norm | None = None,
+        bias: Float[Array, " all_outputs"] | None = None,
+        activation: Activation = "none",
+        residual: Float[Array, "rows outputs"] | None = None,
+        label: str = "linear",
+    ) -> Float[Array, "rows outputs"]:
+        """activation(norm(x) @ segments.T + bias) + residual. A gated activation takes two segments: gate and up."""
+
+    @abc.abstractmethod
+    def turns(self, rows: Rows, rope: Rope) -> Float[Array, "rows 2*pairs"]:
+        """Each row's cosines, then its sines. Computed once a pass, for `attention`."""
+
+    @abc.abstractmethod
+    def new_pool(self, layers: int, pages: int, heads: Heads, format: CacheFormat) -> Pool: ...
+
+    @abc.abstractmethod
+    def attention(
+        self,
+        qkv: Float[Array, "rows features"],
+        rows: Rows,
+        pages: Pages,
+        layer: Int[Array, ""],
+        heads: Heads,
+        turns: Float[Array, "rows 2*pairs"] | None,
+        weights: HeadWeights,
+    ) -> tuple[Float[Array, "rows queries*size"], Pool]:
+        """Writes the rows' keys and values, then attends to what the cache holds, as the cache has rounded it."""
+
+    @abc.abstractmethod
+    def fwht(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+        """The orthonormal Walsh-Hadamard transform, in Sylvester order."""
+
+    @abc.abstractmethod
+    def sample(
+        self,
+        logits: Float[Array, "rows vocabulary"],
+        rows: Rows,
+        history: Int[Array, "slots capacity"],
+        settings: SamplerSettings,
+    ) -> tuple[Int[Array, " rows"], Float[Array, " rows"]]:
+        """Each row's next token, and the margin in logits by which it beat the runner-up.
+
+        The token maximises logit + temperature * noise among those that the filters leave. The repeat penalty
+        applies first, to the tokens in the slot's history up to the row's own position.
+        """

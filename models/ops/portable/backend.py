@@ -1,0 +1,149 @@
+"""The portable backend. A backend with kernels of its own overrides `matmul`, `attend` and the like."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxspec import cpu_kernels
+from jaxspec.models.matrix import Matrix
+from jaxspec.models.ops.interface import (
+    GATED,
+    Activation,
+    CacheFormat,
+    Heads,
+    HeadWeights,
+    Norm,
+    Ops,
+    Packed,
+    Pages,
+    Pool,
+    Rope,
+    Rows,
+)
+from jaxspec.models.ops.portable import attention, hadamard, pool, sampling
+from jaxspec.models.ops.portable.dequantize import dequantize
+
+_FLOAT_DTYPES = {"F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
+_WIDENED_VALUES = 8 << 20  # A matmul holds at most this many weights as float32 at a time.
+
+
+def normalize(x: Array, norm: Norm) -> Array:
+    if norm.centered:
+        x = x - x.mean(-1, keepdims=True)
+    x = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + norm.epsilon) * norm.scale
+    return x if norm.bias is None else x + norm.bias
+
+
+def activate(x: Array, activation: Activation) -> Array:
+    if activation not in GATED:
+        return jax.nn.gelu(x, approximate=True) if activation == "gelu" else x
+    gate, up = jnp.split(x, 2, axis=-1)
+    if activation == "swiglu":
+        return jax.nn.silu(gate) * up
+    gate = jnp.minimum(gate, 7.0)
+    return gate * jax.nn.sigmoid(1.702 * gate) * (jnp.clip(up, -7.0, 7.0) + 1)
+
+
+def widen(type: str, stored: Array) -> Array:
+    return stored.astype(jnp.float32) if type in _FLOAT_DTYPES else dequantize(type, stored)
+
+
+@dataclasses.dataclass(frozen=True)
+class PortableOps(Ops):
+    name = "xla"
+    tile = 8
+
+    def pack(self, matrix: Matrix) -> Packed:
+        dtype = np.dtype(_FLOAT_DTYPES.get(matrix.type, jnp.uint8))
+        data: Any = jax.ShapeDtypeStruct((matrix.rows, matrix.row_bytes // dtype.itemsize), dtype)
+        if matrix.reader:
+            stored = cpu_kernels.allocate(matrix.rows * matrix.row_bytes).reshape(matrix.rows, -1)
+            for start, piece in matrix.pieces():
+                stored[start : start + len(piece)] = piece
+            data = jax.device_put(stored.view(dtype))
+        return Packed((data,), matrix.type, matrix.rows, matrix.columns)
+
+    def embed(self, ids: Array, rows: Rows, table: Packed) -> Array:
+        return widen(table.type, jnp.take(table.arrays[0], ids, axis=0, mode="clip"))
+
+    def norm(self, x: Array, rows: Rows, norm: Norm) -> Array:
+        return normalize(x, norm)
+
+    def matmul(self, x: Array, weight: Packed) -> Array:
+        """x @ weight.T"""
+        # Without the barrier, XLA may widen every layer's weights before the first layer runs.
+        x, stored = jax.lax.optimization_barrier((x, weight.arrays[0]))
+        pieces = -(-weight.outputs * weight.inputs // _WIDENED_VALUES)
+        step = -(-weight.outputs // pieces)
+
+        def product(start: Array | int) -> Array:
+            piece = widen(weight.type, jax.lax.dynamic_slice_in_dim(stored, start, step))
+            return jnp.einsum("ri,oi->ro", x, piece, precision="highest")
+
+        def add_piece(i: Array, y: Array) -> Array:  # Both slices clamp alike, so the last piece overlaps.
+            return jax.lax.dynamic_update_slice_in_dim(y, product(i * step), i * step, axis=1)
+
+        return product(0) if pieces == 1 else jax.lax.fori_loop(0, pieces, add_piece, jnp.zeros((len(x), weight.outputs)))
+
+    def linear(
+        self,
+        x: Array,
+        rows: Rows,
+        segments: tuple[Packed, ...],
+        *,
+        norm: Norm | None = None,
+        bias: Array | None = None,
+        activation: Activation = "none",
+        residual: Array | None = None,
+        label: str = "linear",
+    ) -> Array:
+        with jax.named_scope(label):
+            x = self.norm(x, rows, norm) if norm else x
+            y = jnp.concatenate([self.matmul(x, segment) for segment in segments], axis=1)
+            y = activate(y if bias is None else y + bias, activation)
+            return y if residual is None else y + residual
+
+    def turns(self, rows: Rows, rope: Rope) -> Array:
+        angles = rows.positions.reshape(-1, 1).astype(jnp.float32) * np.array(rope.frequencies, np.float32)
+        return rope.magnitude * jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=1)
+
+    def new_pool(self, layers: int, pages: int, heads: Heads, format: CacheFormat) -> Pool:
+        return pool.new_pool(layers, pages, heads, format)
+
+    def attend(self, queries: Array, rows: Rows, pages: Pages, layer: Array, heads: Heads, sinks: Array | None) -> Array:
+        """Scaled queries [spans, width, kv_heads, group, size] against a pool that already holds their own rows."""
+        return attention.attend(queries, rows, pages, layer, heads, sinks)
+
+    @functools.partial(jax.named_call, name="attention")
+    def attention(
+        self, qkv: Array, rows: Rows, pages: Pages, layer: Array, heads: Heads, turns: Array | None, weights: HeadWeights
+    ) -> tuple[Array, Pool]:
+        key_block, value_block = pages.format.rotations(heads.size)
+
+        def rotate(x: Array, block: int) -> Array:
+            return self.fwht(x.reshape(-1, block)).reshape(x.shape) if block else x
+
+        def prepare(x: Array, scale: Array | None) -> Array:
+            if scale is not None:
+                x = normalize(x.reshape(-1, scale.size), Norm(scale, None, weights.epsilon, False)).reshape(x.shape)
+            return rotate(x if turns is None else attention.apply_rope(x, turns), key_block)
+
+        q, k, v = jnp.split(qkv.reshape(rows.size, -1, heads.size), [heads.queries, heads.queries + heads.kv], axis=1)
+        q = prepare(q, weights.query_norm) * heads.scale
+        new = jnp.stack([prepare(k, weights.key_norm), rotate(v, value_block)], axis=1)
+        written = pool.write(pages, layer, rows, new.reshape(-1, rows.width, 2, heads.kv, heads.size))
+        queries = q.reshape(-1, rows.width, heads.kv, heads.queries // heads.kv, heads.size)
+        output = self.attend(queries, rows, dataclasses.replace(pages, pool=written), layer, heads, weights.sinks)
+        return rotate(output, value_block).reshape(rows.size, -1), written
+
+    def fwht(self, x: Array) -> Array:
+        return hadamard.fwht(x)
+
+    @functools.partial(jax.named_call, name="sample")
+    def sample(self, logits: Array, rows: Rows, history: Array, settings: Array) -> tuple[Array, Array]:
+        return sampling.sample(logits, rows, history, settings)
