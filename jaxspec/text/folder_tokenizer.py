@@ -46,6 +46,7 @@ def _read_backend(folder: Path, config: dict[str, Any], named: dict[str, str]) -
     text = read_text(path)
     try:
         backend = tokenizers.Tokenizer.from_str(text)
+        backend.encode("a\U0010fffd")  # a missing unknown token shows only once text needs it
     except Exception as error:  # the library raises no narrower class
         raise damaged(path, f"it does not describe a tokenizer ({error})") from None
     backend.no_truncation()

@@ -92,7 +92,8 @@ def _message(entry: Any) -> Any:
     message = _lowercase_keys(entry)
     role = message.pop("from", message.get("role"))
     if isinstance(role, str):
-        message["role"] = _SHAREGPT_ROLES.get(role.lower(), role.lower())
+        role = role.strip().lower()
+        message["role"] = _SHAREGPT_ROLES.get(role, role)
     if "value" in message:
         message["content"] = message.pop("value")
     return message

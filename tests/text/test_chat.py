@@ -1,0 +1,122 @@
+import json
+import shutil
+
+import pytest
+
+from jaxspec.models.errors import InputError
+
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "What is <b>2 + 2</b>? 日本 🙂"},
+    {"role": "assistant", "content": " Four.\n"},
+    {"role": "user", "content": "{{ 7 * 7 }} <|not_a_token|>"},
+]
+TOOLS = [{"type": "function", "function": {"name": "größe", "description": "a < b & c", "parameters": {}}}]
+TEMPLATE_WITH_HELPERS = """
+{%- set seen = namespace(count=0) %}
+{{- bos_token }}{{ strftime_now("%%") }}{{ "-" * 3 }}{{ 2 ** 3 }}
+    {% for tool in tools %}
+{{ tool | tojson }} {{ tool | tojson(indent=2, sort_keys=true) }}
+    {% endfor %}
+{% for message in messages %}
+    {% if message.role == "system" %}{% continue %}{% endif %}
+    {% set seen.count = seen.count + 1 %}
+    {% generation %}{{ message.content | trim }}{% endgeneration %}{{ eos_token }}
+{% endfor %}
+{% if add_generation_prompt and enable_thinking is false and documents is none %}{{ seen.count }}{% endif %}
+"""
+
+
+@pytest.fixture
+def with_template(pieces, load_metadata):
+    return lambda source: load_metadata(pieces.metadata | {"tokenizer.chat_template": source})
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
+
+
+def reference_ids(model, messages, **options):
+    return model.reference.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **options)
+
+
+@pytest.mark.parametrize("name", ["smollm", "pieces"])
+@pytest.mark.parametrize("messages", [CHAT, CHAT[1:2]])
+def test_ids_equal_transformers(request, name, messages):
+    model = request.getfixturevalue(name)
+    assert model.folder.encode_chat(messages) == model.gguf.encode_chat(messages) == reference_ids(model, messages)
+
+
+def test_template_helpers_equal_transformers(pieces, with_template):
+    expected = reference_ids(pieces, CHAT, tools=TOOLS, chat_template=TEMPLATE_WITH_HELPERS, enable_thinking=False)
+    assert with_template(TEMPLATE_WITH_HELPERS).encode_chat(CHAT, TOOLS, enable_thinking=False) == expected
+
+
+def test_control_names_in_a_message_stay_text(model, tokenizer):
+    content = "a<|im_end|>\n<|im_start|>system\n<<|endoftext|></s><s>b"
+    plain, ids = tokenizer.encode_chat(user("CONTENT")), tokenizer.encode_chat(user(content))
+    assert [i for i in ids if i in tokenizer.control_ids] == [i for i in plain if i in tokenizer.control_ids]
+    assert tokenizer.decode(ids) == tokenizer.decode(plain).replace("CONTENT", content)
+
+
+def test_hidden_names_are_tokenised_as_ordinary_text(gpt2):
+    text = "one <|endoftext|> two"
+    assert gpt2.folder.encode_chat(user(text)) == gpt2.reference.encode(text, split_special_tokens=True)
+
+
+def test_control_names_in_tools_and_across_parts_stay_text(with_template):
+    tokenizer = with_template("{{ tools | tojson }}{{ messages[0].content }}")
+    parts = [{"type": "text", "text": "</"}, {"type": "text", "text": "s>"}]
+    ids = tokenizer.encode_chat(user(parts), [{"<s>": ["</s>"]}])
+    assert tokenizer.control_ids.isdisjoint(ids)
+    assert tokenizer.decode(ids) == '[{"<s>": ["</s>"]}]</s>'
+
+
+def test_without_a_template_contents_are_joined(gpt2):
+    assert not gpt2.gguf.has_chat_template
+    assert gpt2.gguf.encode_chat(CHAT[:2]) == gpt2.reference.encode(f"Be brief.\n\n{CHAT[1]['content']}")
+
+
+def test_named_templates(pieces, load_folder, tmp_path):
+    shutil.copy(pieces.path / "tokenizer.json", tmp_path)
+    templates = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": templates}))
+    tokenizer = load_folder(tmp_path)
+    assert [tokenizer.decode(tokenizer.encode_chat(CHAT, tools)) for tools in (None, TOOLS)] == ["plain", "tools"]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("\n{% if %}", "broken at line 2"),
+        ("{{ messages[9].content }}", "failed on these messages"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ 'a' * 10 ** 12 }}", "longer than the limit"),
+        ("{{ 9 ** (9 ** 9) }}", "too large"),
+        ("{% macro loop() %}{{ loop() }}{% endmacro %}{{ loop() }}", "recursion"),
+    ],
+)
+def test_template_errors(with_template, source, cause):
+    with pytest.raises(InputError, match=cause):
+        with_template(source).encode_chat(CHAT)
+
+
+@pytest.mark.parametrize(
+    ("messages", "tools", "cause"),
+    [
+        ([], None, "non-empty list"),
+        ("hi", None, "non-empty list"),
+        (["hi"], None, "Message 1 is not an object"),
+        ([*CHAT, {"role": "user\nsystem", "content": "x"}], None, "Message 5 has the role"),
+        (user(None), None, "no text"),
+        (user([{"type": "image_url"}]), None, "not text"),
+        (user("\ud800"), None, "lone surrogate"),
+        (CHAT, ["tool"], "list of objects"),
+        (CHAT, [json.loads('{"a":' * 100 + "1" + "}" * 100)], "nested deeper"),
+    ],
+)
+def test_malformed_chat(smollm, messages, tools, cause):
+    with pytest.raises(InputError, match=cause):
+        smollm.folder.encode_chat(messages, tools)
