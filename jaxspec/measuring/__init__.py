@@ -1,0 +1,1 @@
+"""Timing of passes and of whole requests, behind `jaxspec bench`."""

@@ -1,0 +1,37 @@
+"""Measurements as versioned JSON."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from jaxspec.models.errors import InputError
+
+FORMAT_VERSION = 1
+RUN_FORMAT = "jaxspec-bench-run"
+
+# The contents of a results file. docs/benchmarking.md describes those of `bench run`.
+Results = dict[str, Any]
+
+
+def new_results(format_name: str, **fields: Any) -> Results:
+    return {"format": format_name, "format_version": FORMAT_VERSION, **fields}
+
+
+def results_json(results: Results, indent: int | None = None) -> str:
+    # Settings may hold paths.
+    return json.dumps(results, indent=indent, default=str) + "\n"
+
+
+def read_results(path: Path, format_name: str = RUN_FORMAT) -> Results:
+    try:
+        results = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read results from {path}: {error}. Name another file, or measure again.") from error
+    if not isinstance(results, dict) or results.get("format") != format_name:
+        raise InputError(f"{path} is not a {format_name} file. Name another file.")
+    if results.get("format_version") != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {results.get('format_version')}, and this jaxspec reads {FORMAT_VERSION}. "
+            "Use the jaxspec that wrote it, or measure again."
+        )
+    return results
