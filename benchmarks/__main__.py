@@ -1,0 +1,101 @@
+"""Reruns the comparisons and rewrites the tables of docs/performance.md: python -m benchmarks --models FOLDER"""
+
+import argparse
+import fnmatch
+import gc
+import os
+import sys
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+
+from benchmarks import memory, passes, speculation, startup, whole_requests
+from benchmarks.page import with_section
+from jaxspec.measuring.machine import describe_machine
+from jaxspec.measuring.results import new_results, read_results, results_json
+from jaxspec.models.errors import InputError
+from jaxspec.storage import write_atomically
+
+RESULTS_FORMAT = "jaxspec-benchmarks"
+ROOT = Path(__file__).parent.parent
+# Memory comes first: on Linux a child's peak starts from that of its parent.
+SECTIONS = {
+    "memory": memory,
+    "startup": startup,
+    "passes": passes,
+    "speculation": speculation,
+    "requests": whole_requests,
+}
+
+
+class Arguments(argparse.Namespace):
+    def selects(self, case: str) -> bool:
+        return any(fnmatch.fnmatch(case, pattern) for pattern in self.case or ["*"])
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("give 1 or more")
+    return int(text)
+
+
+def program(text: str) -> Path:
+    if not (os.path.isfile(text) and os.access(text, os.X_OK)):
+        raise argparse.ArgumentTypeError(f"{text} is not a program; build ik_llama.cpp and give the path of it")
+    return Path(text).absolute()
+
+
+def parse_arguments() -> Arguments:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Compare jaxspec with its peers.")
+    add = parser.add_argument
+    add("--models", type=Path, required=True, metavar="FOLDER", help="filled by python -m benchmarks.files")
+    add("--ik-server", type=program, metavar="PATH", help="ik_llama.cpp's llama-server")
+    add("--ik-bench", type=program, metavar="PATH", help="its llama-bench (default: beside the server)")
+    add("--chat-prompts", type=Path, metavar="FILE", help="questions for one more workload, named chat")
+    add("--only", action="append", choices=SECTIONS, help="run only this section (repeatable)")
+    add("--files", default="*", metavar="GLOB", help="run only the files whose names match")
+    add("--case", action="append", metavar="GLOB", help="run only the passes, cases or workloads that match")
+    add("--repeats", type=count, metavar="N", help="fewest alternating pairs (default: 7 in speculation, else 3)")
+    add("--prompts", type=count, metavar="N", help="most prompts of a workload (default: all; in requests, one a pair)")
+    add("--tokens", type=count, default=128, metavar="N", help="longest answer (default: 128)")
+    add("--threads", type=count, metavar="N", help="for every engine (default: jaxspec's choice)")
+    add("--target", default=whole_requests.TARGET_FILE, metavar="NAME", help="the file that answers whole requests")
+    add("--screen-tokens", type=count, default=48, metavar="N", help="longest answer when screening (default: 48)")
+    add("--rescreen", action="store_true", help="screen the server's settings again, instead of reusing the results")
+    add("--ik-deep", action="store_true", help="also time ik_llama.cpp at depth 4,096, which it has to prefill")
+    add("--results", type=Path, default=ROOT / "benchmarks/results.json", metavar="FILE", help="the raw times")
+    add("--page", type=Path, default=ROOT / "docs/performance.md", metavar="FILE", help="the page to rewrite")
+    arguments = parser.parse_args(namespace=Arguments())
+    if arguments.ik_server and not arguments.ik_bench and arguments.ik_server.with_name("llama-bench").exists():
+        arguments.ik_bench = arguments.ik_server.with_name("llama-bench")
+    if not arguments.ik_server and "requests" in (arguments.only or SECTIONS):
+        parser.error("the requests section needs --ik-server; give it, or choose other sections with --only")
+    if not arguments.page.is_file():
+        parser.error(f"{arguments.page} is missing; --page takes a copy of docs/performance.md")
+    return arguments
+
+
+def run(arguments: Arguments) -> None:
+    stored = arguments.results.exists()
+    results = read_results(arguments.results, RESULTS_FORMAT) if stored else new_results(RESULTS_FORMAT, sections={})
+    machine, start = describe_machine(), time.monotonic()
+    for name in filter((arguments.only or SECTIONS).__contains__, SECTIONS):
+        section, rows = SECTIONS[name], results["sections"].setdefault(name, {})
+        for key, row in section.measure(arguments, rows):
+            rows[key] = row | {"machine": machine, "measured": datetime.now(UTC).isoformat(timespec="seconds")}
+            write_atomically(arguments.results, results_json(results, indent=1))
+            page = arguments.page.read_text(encoding="utf-8")
+            write_atomically(arguments.page, with_section(page, name, section.tables(rows), rows))
+            print(f"{time.monotonic() - start:5.0f} s  {name}: {key}", file=sys.stderr)
+            gc.collect()  # or the weights of earlier files pile up
+        print(section.tables(rows) + "\n", flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        run(parse_arguments())
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,64 @@
+"""What the sections of the benchmark share."""
+
+import argparse
+import fnmatch
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxspec.measuring.comparison import spread_of
+from jaxspec.measuring.tables import MISSING, ranged
+from jaxspec.measuring.workloads import Request, Workloads, built_in_workloads, workloads_from_file
+from jaxspec.models.errors import InputError
+
+# One line of a table, with the raw times behind it.
+Row = dict[str, Any]
+Rows = Mapping[str, Row]
+
+SMALL_FILE = "SmolLM2-135M-Q8_0.gguf"
+# Longer than either side's workers spin before they sleep.
+SETTLE_SECONDS = 0.1
+
+
+def let_threads_idle() -> None:
+    time.sleep(SETTLE_SECONDS)
+
+
+def model_file(arguments: argparse.Namespace, name: str) -> Path:
+    path = arguments.models / name
+    if not path.is_file():
+        raise InputError(f"{path} is missing. Make it with: python -m benchmarks.files {arguments.models}")
+    return path
+
+
+def chosen_files(arguments: argparse.Namespace, names: Sequence[str]) -> list[Path]:
+    return [model_file(arguments, name) for name in fnmatch.filter(names, arguments.files)]
+
+
+def all_workloads(arguments: argparse.Namespace) -> Workloads:
+    """The built-in workloads, after `chat` where a file of questions is given."""
+    workloads = built_in_workloads()
+    if arguments.chat_prompts:
+        categories = workloads_from_file(arguments.chat_prompts).values()
+        workloads = {"chat": [request for requests in categories for request in requests]} | workloads
+    return workloads
+
+
+def evenly_spaced(requests: Sequence[Request], count: int | None) -> list[Request]:
+    """Spaced out, because a file of prompts is often sorted by topic."""
+    count = min(count or len(requests), len(requests))
+    return [requests[index * len(requests) // count] for index in range(count)]
+
+
+def engine_settings(engine: Any) -> dict[str, Any]:
+    return {name: engine.settings[name] for name in ("backend", "kernels", "threads", "kv_type")}
+
+
+def ratio_cell(ratios: Iterable[float]) -> str:
+    spread = spread_of(ratios)
+    return ranged(spread) if spread else MISSING
+
+
+def markdown_table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in (header, ["---"] * len(header), *lines))

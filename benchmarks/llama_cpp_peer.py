@@ -1,0 +1,85 @@
+"""Single passes of llama.cpp, through llama-cpp-python's low-level binding."""
+
+import ctypes
+import logging
+import random
+import time
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import llama_cpp
+
+SEED_DEPTH = 64
+LARGEST_BATCH = 256
+
+
+class LlamaCppModel(AbstractContextManager):
+    def __init__(self, path: Path) -> None:
+        logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
+        llama_cpp.llama_backend_init()
+        self.handle = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        if not self.handle:
+            raise RuntimeError(f"llama.cpp cannot load {path}")
+        self.version = llama_cpp.__version__
+        self.tensor_bytes = llama_cpp.llama_model_size(self.handle)
+        self.vocabulary_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.handle))
+
+    def __exit__(self, *_: object) -> None:
+        llama_cpp.llama_model_free(self.handle)
+
+
+class LlamaCppContext(AbstractContextManager):
+    """A context whose cache holds `depth` positions: none, or 64 times a power of two."""
+
+    def __init__(self, model: LlamaCppModel, threads: int, flash_attention: bool, depth: int) -> None:
+        options = llama_cpp.llama_context_default_params()
+        options.n_ctx = depth + LARGEST_BATCH
+        options.n_threads = options.n_threads_batch = threads
+        options.flash_attn_type = int(flash_attention)
+        # The second sequence is only for doubling the first.
+        options.n_seq_max, options.kv_unified = 2, True
+        self.handle = llama_cpp.llama_init_from_model(model.handle, options)
+        self.memory = llama_cpp.llama_get_memory(self.handle)
+        self.batch = llama_cpp.llama_batch_init(LARGEST_BATCH, 0, 1)
+        self.vocabulary_size = model.vocabulary_size
+        self.depth = 0
+        if depth:
+            self.decode_ms(SEED_DEPTH, all_logits=False)
+            self.depth = SEED_DEPTH
+        while self.depth < depth:
+            self.double_cache()
+        self.pass_ms(1)  # pages the weights in, and rotates the copied keys to their new positions
+
+    def __exit__(self, *_: object) -> None:
+        llama_cpp.llama_batch_free(self.batch)
+        llama_cpp.llama_free(self.handle)
+
+    def pass_ms(self, rows: int, all_logits: bool = True) -> float:
+        elapsed = self.decode_ms(rows, all_logits)
+        llama_cpp.llama_memory_seq_rm(self.memory, 0, self.depth, -1)
+        return elapsed
+
+    def decode_ms(self, rows: int, all_logits: bool) -> float:
+        batch = self.batch
+        batch.n_tokens = rows
+        for row in range(rows):
+            batch.token[row], batch.pos[row] = random.randrange(self.vocabulary_size), self.depth + row
+            batch.n_seq_id[row], batch.seq_id[row][0] = 1, 0
+            batch.logits[row] = all_logits or row == rows - 1
+        start = time.perf_counter()
+        if status := llama_cpp.llama_decode(self.handle, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+        llama_cpp.llama_synchronize(self.handle)
+        return 1000 * (time.perf_counter() - start)
+
+    def double_cache(self) -> None:
+        """Appends a copy of the cache to itself: a pass then reads as many cells as after minutes of real prefill."""
+        size = llama_cpp.llama_state_seq_get_size(self.handle, 0)
+        state = (ctypes.c_uint8 * size)()
+        llama_cpp.llama_state_seq_get_data(self.handle, state, size, 0)
+        if not llama_cpp.llama_state_seq_set_data(self.handle, state, size, 1):
+            raise RuntimeError("llama.cpp refused a copy of its own cache")
+        llama_cpp.llama_memory_seq_add(self.memory, 1, 0, -1, self.depth)
+        llama_cpp.llama_memory_seq_cp(self.memory, 1, 0, 0, -1)
+        llama_cpp.llama_memory_seq_rm(self.memory, 1, 0, -1)
+        self.depth *= 2

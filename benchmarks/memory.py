@@ -1,0 +1,69 @@
+"""Peak memory against file size, and the growth of prefill with the length of the prompt."""
+
+import argparse
+import multiprocessing
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import gguf
+
+import jaxspec
+from benchmarks.common import SMALL_FILE, Row, Rows, chosen_files, engine_settings, markdown_table
+
+SHORT, MEDIUM, LONG = 32, 800, 8000
+PROMPT_TOKENS = {SMALL_FILE: (SHORT, MEDIUM, LONG), "SmolLM2-1.7B-Q4_K_M.gguf": (SHORT,), "3B-Q4_K_M.gguf": (SHORT,)}
+
+
+def measure(arguments: argparse.Namespace, stored: Rows) -> Iterator[tuple[str, Row]]:
+    for path in chosen_files(arguments, list(PROMPT_TOKENS)):
+        for tokens in PROMPT_TOKENS[path.name]:
+            # A process of its own, since a peak never falls.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                row = pool.submit(measure_request, path, tokens, arguments.threads).result()
+            if tokens != SHORT:
+                row |= prefill_needs(path, row["prompt_tokens"])
+            yield f"{path.stem}, {tokens}", row
+
+
+def measure_request(path: Path, tokens: int, threads: int | None) -> Row:
+    engine = jaxspec.load(str(path), threads=threads)
+    stats = engine.generate(" word" * tokens, raw=True, max_tokens=8, temperature=0.0).stats
+    return {
+        "file": path.stem,
+        "file_mb": path.stat().st_size / 1e6,
+        "cache_mb": engine.memory["cache"] / 1e6,
+        "peak_mb": stats.peak_memory_mb,
+        "prompt_tokens": stats.prompt_tokens,
+        "prefill_s": stats.prompt_tokens / stats.prefill_tok_s,
+        "settings": engine_settings(engine),
+    }
+
+
+def prefill_needs(path: Path, tokens: int) -> Row:
+    """The arithmetic and the 16-bit keys and values that a prompt of this length cannot do without."""
+    matrices = [each for each in gguf.GGUFReader(path).tensors if each.name.startswith("blk.") and len(each.shape) == 2]
+    queries, keys = (sum(int(each.shape[1]) for each in matrices if kind in each.name) for kind in ("attn_q", "attn_k"))
+    weights = sum(int(each.n_elements) for each in matrices)
+    # A token attends to half the prompt on average, once for scores and once for values.
+    return {"multiply_adds": tokens * (weights + queries * tokens), "keys_and_values_mb": tokens * keys * 4 / 1e6}
+
+
+def tables(rows: Rows) -> str:
+    sizes = markdown_table(
+        ["File", "Prompt tokens", "Prefill, s", "File, MB", "Cache reserved, MB", "Peak, MB"],
+        (
+            [row["file"], f"{row['prompt_tokens']:,}", f"{row['prefill_s']:.2f}"]
+            + [f"{row[size]:,.0f}" for size in ("file_mb", "cache_mb", "peak_mb")]
+            for row in rows.values()
+        ),
+    )
+    medium, long = (rows.get(f"{Path(SMALL_FILE).stem}, {tokens}") for tokens in (MEDIUM, LONG))
+    if not (medium and long):
+        return sizes
+    return (
+        f"{sizes}\n\nFrom {MEDIUM} to {LONG:,} tokens, prefill takes {long['prefill_s'] / medium['prefill_s']:.1f} "
+        f"times as long, for {long['multiply_adds'] / medium['multiply_adds']:.1f} times the arithmetic. "
+        f"Peak memory changes by {long['peak_mb'] - medium['peak_mb']:+,.0f} MB, "
+        f"for {long['keys_and_values_mb'] - medium['keys_and_values_mb']:,.0f} MB more keys and values."
+    )

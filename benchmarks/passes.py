@@ -1,0 +1,174 @@
+"""Single passes, against llama.cpp and ik_llama.cpp."""
+
+import argparse
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import TYPE_CHECKING, Any
+
+import jaxspec
+from benchmarks.common import (
+    SMALL_FILE,
+    Row,
+    Rows,
+    chosen_files,
+    engine_settings,
+    let_threads_idle,
+    markdown_table,
+    ratio_cell,
+)
+from benchmarks.ik_peer import bench_ms, ik_version
+from jaxspec.measuring.comparison import alternating_order
+from jaxspec.measuring.tables import MISSING
+
+if TYPE_CHECKING:
+    from benchmarks.llama_cpp_peer import LlamaCppModel
+
+FILES = (
+    SMALL_FILE,
+    "SmolLM2-135M-Q4_K_M.gguf",
+    "SmolLM2-1.7B-Q8_0.gguf",
+    "SmolLM2-1.7B-Q4_K_M.gguf",
+    "3B-Q4_0.gguf",
+    "3B-Q4_K_M.gguf",
+    "3B-Q8_0.gguf",
+)
+REPEATS = 3
+SAMPLE_MS = 500
+CONTEXT = 4608
+OURS, LLAMA_CPP, IK = "jaxspec", "llama.cpp", "ik_llama.cpp"
+
+# Takes a number of passes and gives the time of one, in ms.
+Sampler = Callable[[int], float]
+
+
+@dataclass(frozen=True)
+class Figure:
+    rows: int
+    depth: int
+
+    @property
+    def is_prefill(self) -> bool:
+        return self.depth == 0
+
+    @property
+    def is_deep(self) -> bool:
+        return self.depth > 64
+
+
+FIGURES = {
+    "1 row": Figure(rows=1, depth=64),
+    "4 rows": Figure(rows=4, depth=64),
+    "prefill of 256": Figure(rows=256, depth=0),
+    "1 row at 4,096": Figure(rows=1, depth=4096),
+}
+
+
+def measure(arguments: argparse.Namespace, stored: Rows) -> Iterator[tuple[str, Row]]:
+    for path in chosen_files(arguments, FILES):
+        yield from measure_file(arguments, path)
+
+
+def measure_file(arguments: argparse.Namespace, path: Path) -> Iterator[tuple[str, Row]]:
+    from benchmarks.llama_cpp_peer import LlamaCppModel
+    from jaxspec.cpu_kernels import read_bandwidth
+
+    engine = jaxspec.load(str(path), draft="none", context=CONTEXT, threads=arguments.threads)
+    with LlamaCppModel(path) as model:
+        for label, figure in FIGURES.items():
+            if arguments.selects(label):
+                row = {
+                    "file": path.stem,
+                    "figure": label,
+                    "sides": measure_figure(arguments, path, engine, model, figure),
+                    "tensor_bytes": model.tensor_bytes,
+                    "settings": engine_settings(engine) | {"llama-cpp-python": model.version},
+                }
+                if arguments.ik_server:
+                    row["settings"][IK] = ik_version(arguments.ik_server)
+                if figure == FIGURES["1 row"]:
+                    let_threads_idle()
+                    row["read_bandwidth"] = read_bandwidth()
+                yield f"{path.stem}, {label}", row
+
+
+def measure_figure(
+    arguments: argparse.Namespace, path: Path, engine: Any, model: "LlamaCppModel", figure: Figure
+) -> dict[str, Row]:
+    from benchmarks.llama_cpp_peer import LlamaCppContext
+    from jaxspec.measuring.passes import PassTimer
+
+    threads = engine.settings["threads"]
+    timer = PassTimer(engine, depth=figure.depth or 64)
+    our_pass = partial(timer.prefill_ms if figure.is_prefill else timer.pass_ms, figure.rows)
+    warm_ms = our_pass() if figure.is_prefill else min(our_pass(), our_pass())
+    sides: dict[str, dict[str, Sampler]] = {OURS: {"default": partial(median_of, our_pass)}, LLAMA_CPP: {}}
+    with ExitStack() as contexts:
+        for setting, flash_attention in {"flash attention": True, "no flash attention": False}.items():
+            context = contexts.enter_context(LlamaCppContext(model, threads, flash_attention, figure.depth))
+            their_pass = partial(context.pass_ms, figure.rows, all_logits=not figure.is_prefill)
+            sides[LLAMA_CPP][setting] = partial(median_of, their_pass)
+        if arguments.ik_bench and (arguments.ik_deep or not figure.is_deep):
+            depth = figure.depth if figure.is_deep else 0
+            sides[IK] = {
+                setting: partial(bench_ms, arguments.ik_bench, path, threads, repack, figure.rows, depth)
+                for setting, repack in {"-rtr": True, "no -rtr": False}.items()
+            }
+        passes = max(math.ceil(SAMPLE_MS / warm_ms), 1 if figure.is_prefill else 5)
+        return alternate(sides, passes, arguments.repeats or REPEATS)
+
+
+def median_of(one_pass: Callable[[], float], passes: int) -> float:
+    return median(one_pass() for _ in range(passes))
+
+
+def alternate(sides: dict[str, dict[str, Sampler]], passes: int, repeats: int) -> dict[str, Row]:
+    """The first round tries every setting of each side. Only its fastest runs in the later ones."""
+    timed: dict[str, Row] = {}
+    for _, _, order in alternating_order(sides, 1, repeats):
+        for side in order:
+            times = {}
+            for setting in [timed[side]["setting"]] if side in timed else sides[side]:
+                let_threads_idle()
+                times[setting] = sides[side][setting](passes)
+            best = min(times, key=times.__getitem__)
+            timed.setdefault(side, {"setting": best, "screened_ms": times, "ms": []})["ms"].append(times[best])
+    return timed
+
+
+def tables(rows: Rows) -> str:
+    ordered = [rows[key] for name in FILES for label in FIGURES if (key := f"{Path(name).stem}, {label}") in rows]
+    header = ["File", "Pass", "jaxspec, ms", "llama.cpp, ms", "Times its speed", "ik_llama.cpp, ms", "Times its speed"]
+    times = markdown_table(
+        header,
+        (
+            [row["file"], row["figure"], f"{our_ms(row):,.1f}", *peer_cells(row, LLAMA_CPP), *peer_cells(row, IK)]
+            for row in ordered
+        ),
+    )
+    limits = markdown_table(
+        ["File", "Weights read, GB/s", "The machine reads, GB/s", "Share", "4 rows over 1 row"],
+        (limit_cells(row, rows.get(f"{row['file']}, 4 rows")) for row in ordered if "read_bandwidth" in row),
+    )
+    return f"{times}\n\n{limits}"
+
+
+def our_ms(row: Row) -> float:
+    return median(row["sides"][OURS]["ms"])
+
+
+def peer_cells(row: Row, peer: str) -> list[str]:
+    if peer not in row["sides"]:
+        return [MISSING, MISSING]
+    ours, theirs = row["sides"][OURS]["ms"], row["sides"][peer]["ms"]
+    return [f"{median(theirs):,.1f}", ratio_cell(their / our for our, their in zip(ours, theirs, strict=True))]
+
+
+def limit_cells(one_row: Row, four_rows: Row | None) -> list[str]:
+    reached, available = 1000 * one_row["tensor_bytes"] / our_ms(one_row), one_row["read_bandwidth"]
+    widening = f"{our_ms(four_rows) / our_ms(one_row):.2f}" if four_rows else MISSING
+    return [one_row["file"], f"{reached / 1e9:.1f}", f"{available / 1e9:.1f}", f"{reached / available:.0%}", widening]

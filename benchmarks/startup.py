@@ -1,0 +1,45 @@
+"""Time from the command to the first token, with an empty and with a filled compile cache."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+from benchmarks.common import SMALL_FILE, Row, Rows, chosen_files, markdown_table
+
+WARM_STARTS = 3
+
+
+def measure(arguments: argparse.Namespace, stored: Rows) -> Iterator[tuple[str, Row]]:
+    for path in chosen_files(arguments, [SMALL_FILE]):
+        with tempfile.TemporaryDirectory() as home:
+            cold = seconds_to_first_token(path, home, arguments.threads)
+            warm = [seconds_to_first_token(path, home, arguments.threads) for _ in range(WARM_STARTS)]
+        yield path.stem, {"cold_s": cold, "warm_s": warm, "settings": {}}
+
+
+def seconds_to_first_token(model: Path, home: str, threads: int | None) -> float:
+    command = [sys.executable, "-m", "jaxspec.generate", "Why is the sky blue?", "--model", str(model)]
+    command += ["--max-tokens", "32", *(["--threads", str(threads)] if threads else [])]
+    environment = os.environ | {"JAXSPEC_HOME": home}
+    start = time.perf_counter()
+    with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
+        assert process.stdout
+        process.stdout.read(1)
+        elapsed = time.perf_counter() - start
+        process.stdout.read()
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return elapsed
+
+
+def tables(rows: Rows) -> str:
+    return markdown_table(
+        ["File", "First token, cold, s", "First token, warm, s"],
+        ([name, f"{row['cold_s']:.1f}", f"{median(row['warm_s']):.1f}"] for name, row in rows.items()),
+    )
