@@ -1,0 +1,147 @@
+"""Attention, fed a few rows at a time through shuffled pages, against one dense product over each whole sequence."""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pytest
+
+from jaxspec.models.ops.interface import PAGE_TOKENS, CacheFormat, Heads, HeadWeights, Pages, Rope
+from tests.support import op_references as reference
+from tests.support.op_references import assert_close, make_rows, normal
+
+LENGTHS = (37, 270, 256)  # Of each slot's sequence: short, past a chunk's edge, and up to it.
+PAGES_PER_SLOT = 9
+EPSILON = 1e-2
+
+
+class Case(NamedTuple):
+    queries: int
+    kv: int
+    size: int
+    cache: str
+    rotate: bool = True
+    turned: int | None = None  # Features that RoPE turns; all by default.
+    window: int = 0
+    sinks: bool = False
+    norm: str | None = None
+    width: int = 8
+
+    @property
+    def heads(self):
+        return Heads(self.queries, self.kv, self.size, 1.5 * self.size**-0.5, self.window)
+
+    @property
+    def format(self):
+        return CacheFormat(self.cache, self.rotate)
+
+    @property
+    def rope(self):
+        pairs = (self.size if self.turned is None else self.turned) // 2
+        return Rope(tuple(1e4 ** (-i / pairs) for i in range(pairs)), 1.1) if pairs else None
+
+    @property
+    def weights(self):
+        sinks = 2 + 2 * normal(1, self.queries) if self.sinks else None
+        counts = {None: (), "each": (1, 1), "all": (self.queries, self.kv)}[self.norm]
+        norms = [1 + 0.2 * normal(2 + i, count * self.size) for i, count in enumerate(counts)]
+        return HeadWeights(sinks, *norms, epsilon=EPSILON)
+
+    def sequences(self):
+        return [normal(slot, n, (self.queries + 2 * self.kv) * self.size) for slot, n in enumerate(LENGTHS)]
+
+
+CASES = {
+    "small heads, no RoPE": Case(2, 2, 16, "f32", turned=0),
+    "odd group": Case(6, 2, 64, "f16"),
+    "odd head size, partial RoPE": Case(2, 1, 80, "f16", turned=20, norm="each"),
+    "short window, sinks": Case(8, 1, 64, "f32", window=8, sinks=True),
+    "long window, prefill": Case(4, 2, 32, "f16", window=100, sinks=True, norm="all", width=100),
+    "q8_0": Case(4, 2, 128, "q8_0", norm="each"),
+    "q8_0 unrotated, prefill": Case(3, 1, 64, "q8_0", rotate=False, width=50),
+    "q4_0": Case(2, 1, 128, "q4_0", turned=64, window=33),
+    "q4_0 in three blocks": Case(2, 2, 96, "q4_0", sinks=True),
+    "q4_0 unrotated": Case(2, 1, 32, "q4_0", rotate=False),
+}
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def attend(ops, case, pool, table, layer, qkv, rows):
+    turns = ops.turns(rows, case.rope) if case.rope else None
+    return ops.attention(qkv, rows, Pages(pool, table, case.format), layer, case.heads, turns, case.weights)
+
+
+def run_in_steps(ops, case, counts):
+    """Each slot's outputs. The spans change places on every step, and rejected rows precede the real ones."""
+    sequences, random = case.sequences(), np.random.default_rng(0)
+    table = random.permutation(3 * PAGES_PER_SLOT + 2)[2:].reshape(3, -1).astype(np.int32)
+    pool = jax.jit(ops.new_pool, static_argnums=(0, 1, 2, 3))(2, table.size + 2, case.heads, case.format)
+    done, outputs = np.zeros(3, int), [[], [], []]
+    for step in itertools.count():
+        slots = np.roll(np.arange(3), step)
+        live = np.minimum([next(counts) for _ in slots], (LENGTHS - done)[slots])
+        rows = make_rows(case.width, live, done[slots], slots)
+        qkv = np.full((3, case.width, sequences[0].shape[1]), np.nan, np.float32)
+        for span, slot in enumerate(slots):
+            qkv[span, : live[span]] = sequences[slot][done[slot] : done[slot] + live[span]]
+        qkv = qkv.reshape(rows.size, -1)
+        if step % 16 == 1:
+            ahead = make_rows(case.width, np.minimum(case.width, PAGES_PER_SLOT * PAGE_TOKENS - done), done)
+            _, pool = attend(ops, case, pool, table, np.int32(1), 9 * normal(step, *qkv.shape), ahead)
+            _, pool = attend(
+                ops, case, pool, table, np.int32(0), normal(step, *qkv.shape), make_rows(case.width, [8] * 3)
+            )
+        y, pool = attend(ops, case, pool, table, np.int32(1), qkv, rows)
+        for span, slot in enumerate(slots):
+            outputs[slot].append(np.asarray(y).reshape(3, case.width, -1)[span, : live[span]])
+        done[slots] += live
+        if np.all(done == LENGTHS):
+            return [np.concatenate(parts) for parts in outputs]
+
+
+@functools.cache
+def expected_outputs(case):
+    return [reference.attention(qkv, case.heads, case.format, case.rope, case.weights) for qkv in case.sequences()]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_attention(ops, name):
+    case = CASES[name]
+    counts = itertools.cycle([case.width, 1, case.width, case.width - 1, case.width, 0, case.width])
+    for actual, expected in zip(run_in_steps(ops, case, counts), expected_outputs(case), strict=True):
+        # A value that lies halfway between two codes may round either way, which moves a few rows a little.
+        errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+        assert np.median(errors) < (1e-5 if case.cache == "f32" else 2e-3 if ops.name == "pallas" else 2e-4)
+        assert errors.max() < {"f32": 1e-4, "f16": 4e-3, "q8_0": 8e-3, "q4_0": 4e-2}[case.cache]
+
+
+@pytest.mark.parametrize("name", ["odd group", "short window, sinks", "q8_0", "q4_0"])
+def test_a_native_row_does_not_depend_on_the_others(native, name):
+    case = CASES[name]._replace(width=100)
+    alone = np.concatenate(run_in_steps(native, case, itertools.repeat(1)))
+    for counts in (range(2, 17), [100]):
+        np.testing.assert_array_equal(np.concatenate(run_in_steps(native, case, itertools.cycle(counts))), alone)
+
+
+@pytest.mark.parametrize("name", ["odd group", "q4_0"])
+def test_a_row_does_not_depend_on_its_place_in_a_tile(ops, name):
+    full, ragged = (run_in_steps(ops, CASES[name], itertools.cycle(counts)) for counts in ([8], [7, 3, 5, 8]))
+    np.testing.assert_array_equal(np.concatenate(full), np.concatenate(ragged))
+
+
+def test_turns_far_into_a_context(ops):
+    rope = Rope((1.0, 0.3, 1e-2, 1e-4, 1e-6), 1.3)
+    turns = jax.jit(ops.turns, static_argnums=1)(make_rows(2, [2, 2], [0, 131070]), rope)
+    angles = (np.float32([0, 1, 131070, 131071])[:, None] * np.float32(rope.frequencies)).astype(np.float64)
+    assert_close(turns, 1.3 * np.concatenate([np.cos(angles), np.sin(angles)], 1), 1e-5)
+
+
+@pytest.mark.parametrize(("type", "share"), [("q8_0", 0.55), ("q4_0", 0.30)])
+def test_size_of_a_quantised_cache(ops, type, share):
+    def size(type):
+        pool = jax.eval_shape(lambda: ops.new_pool(2, 4, Heads(9, 3, 64, 1.0), CacheFormat(type)))
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(pool))
+
+    assert size(type) <= share * size("f16")

@@ -1,0 +1,144 @@
+"""The ops that read weights."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from jaxspec.models.matrix import FLOAT_TYPES
+from jaxspec.models.ops.interface import ACTIVATIONS, GATED, Norm
+from tests.support import op_references as reference
+from tests.support.op_references import assert_close, live_mask, make_rows, normal
+from tests.support.weights import PACKED_TYPES, WEIGHT_TYPES, exact_values, extreme_matrix, random_matrix
+
+ROW_COUNTS = (1, 2, 7, 13, 48, 49, 100)
+EPSILON = 1e-2  # Large enough to be missed.
+
+
+@functools.partial(jax.jit, static_argnames=("ops", "activation", "centered"))
+def linear(ops, x, rows, segments, scale=None, shift=None, centered=False, activation="none", **options):
+    norm = None if scale is None else Norm(scale, shift, EPSILON, centered)
+    return ops.linear(x, rows, segments, norm=norm, activation=activation, **options)
+
+
+def tolerance(ops, types):
+    """The native kernels round activations to 8 bits, and the Pallas kernels both operands to 16."""
+    if ops.name == "xla" or set(types) <= set(FLOAT_TYPES if ops.name == "native" else ["F32"]):
+        return 2e-5
+    return 0.06 if ops.name == "native" else 0.02
+
+
+def with_dead_rows_spoiled(x, rows):
+    return np.where(live_mask(rows)[:, None], x, np.float32(np.nan))
+
+
+@pytest.mark.parametrize("type", WEIGHT_TYPES)
+def test_embedding_is_the_stored_row(ops, type):
+    matrix = random_matrix(type, 77, 83 if type in FLOAT_TYPES else 512)
+    ids, rows = np.random.default_rng(0).permutation(80).astype(np.int32) % 77, make_rows(40, [40, 38])
+    embedded = jax.jit(ops.embed)(ids, rows, ops.pack(matrix))
+    assert_close(np.asarray(embedded)[:78], exact_values(matrix)[ids[:78]], 2e-6)
+
+
+@pytest.mark.parametrize("type", WEIGHT_TYPES)
+def test_product_at_tile_edges(ops, type):
+    columns = 203 if type in FLOAT_TYPES else 768 if "_K" in type or type == "IQ4_XS" else 352
+    matrix, x = random_matrix(type, 77, columns), normal(1, 100, columns)
+    packed, expected = ops.pack(matrix), x @ exact_values(matrix).T
+    for count in ROW_COUNTS:
+        rows = make_rows(100, [count])
+        y = linear(ops, with_dead_rows_spoiled(x, rows), rows, (packed,))
+        assert_close(np.asarray(y)[:count], expected[:count], tolerance(ops, [type]))
+
+
+@pytest.mark.parametrize("type", PACKED_TYPES)
+def test_each_weight_and_the_largest_sums(ops, type):
+    """One-hot rows and rows of one magnitude survive rounding to 8 bits, so these bounds are tight."""
+    rows, limit = make_rows(8, [8]), 4e-3 if ops.name == "pallas" else 1e-5
+    matrix = random_matrix(type, 256, 256)
+    packed = ops.pack(matrix)
+    y = np.concatenate([linear(ops, x, rows, (packed,)) for x in np.split(np.eye(256, dtype=np.float32), 32)])
+    assert_close(y, exact_values(matrix).T, 8 * limit)
+
+    # On x86, neighbouring products are summed in 16 bits.
+    patterns = [[1], [-1], [1, 0], [0, -1], [1, -1], [1, 1, -1, -1], [1, 0, 0, 1], [0]]
+    x = np.array([np.resize(pattern, 256) for pattern in patterns], np.float32)
+    matrix = extreme_matrix(type, 256)
+    error = np.abs(linear(ops, x, rows, (ops.pack(matrix),)) - x @ exact_values(matrix).T)
+    assert np.all(error <= 0.01 * np.abs(x) @ np.abs(exact_values(matrix)).T + 1e-3)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("types", [("Q4_K", "Q6_K", "Q8_0"), ("F32", "F32")], ids="+".join)
+def test_norm_bias_activation_and_residual(ops, activation, types):
+    sizes = (45, 45) if activation in GATED else (64, 19, 33)
+    matrices = [
+        random_matrix(type, size, 256, seed) for seed, (type, size) in enumerate(zip(types, sizes, strict=False))
+    ]
+    weights, centered = np.concatenate([exact_values(matrix) for matrix in matrices]), activation == "gelu"
+    x, bias = 0.2 * normal(1, 24, 256) + 0.1, 5 * normal(2, len(weights))  # The bias reaches past the clamp at 7.
+    scale, shift = 1 + 0.2 * normal(3, 256), normal(4, 256) if centered else None
+    activated = reference.activate(
+        reference.normalize(x, scale, shift, EPSILON, centered) @ weights.T + bias, activation
+    )
+    residual, segments = 5 * normal(5, *activated.shape), tuple(map(ops.pack, matrices))
+    for counts in ([8, 8, 8], [3, 0, 7], [0, 0, 1], [0, 0, 0]):
+        rows = make_rows(8, counts)
+        spoiled, live = with_dead_rows_spoiled(x, rows), live_mask(rows)
+        y = linear(ops, spoiled, rows, segments, scale, shift, centered, activation, bias=bias, residual=residual)
+        assert_close(np.asarray(y)[live], (activated + residual)[live], tolerance(ops, types))
+
+
+@pytest.mark.parametrize(("type", "outputs", "columns"), [("Q4_0", 2051, 4128), ("F16", 1, 1), ("Q6_K", 130, 2304)])
+def test_very_large_and_very_small_matrices(ops, type, outputs, columns):
+    matrix, x = random_matrix(type, outputs, columns), normal(1, 8, columns)
+    y = linear(ops, x, make_rows(8, [8]), (ops.pack(matrix),))
+    assert_close(y, x @ exact_values(matrix).T, tolerance(ops, [type]))
+
+
+def test_activations_beyond_the_range_of_float16(ops):
+    matrix, x = random_matrix("Q8_0", 256, 256), normal(1, 8, 256)
+    packed = ops.pack(matrix)
+    for gain in (1e-9, 1e9):
+        y = linear(ops, np.float32(gain) * x, make_rows(8, [8]), (packed,))
+        assert_close(y, gain * x @ exact_values(matrix).T, tolerance(ops, ["Q8_0"]))
+
+
+@pytest.mark.parametrize("type", WEIGHT_TYPES)
+def test_packing_widens_nothing(ops, type):
+    matrix = random_matrix(type, 256, 1024)
+    packed, abstract = ops.pack(matrix), ops.pack(matrix.__class__(type, 256, 1024))
+    assert sum(array.nbytes for array in packed.arrays) <= 1.04 * matrix.read().nbytes
+    assert [(a.shape, a.dtype) for a in packed.arrays] == [(a.shape, a.dtype) for a in abstract.arrays]
+
+
+@pytest.mark.parametrize(("width", "centered"), [(5, True), (83, False), (576, False), (768, True)])
+def test_norm(ops, width, centered):
+    x, rows = 0.2 * normal(0, 6, width) + 0.3, make_rows(3, [2, 3])
+    norm = Norm(normal(1, width), normal(2, width) if centered else None, EPSILON, centered)
+    y = jax.jit(lambda x, rows: ops.norm(x, rows, norm))(with_dead_rows_spoiled(x, rows), rows)
+    assert_close(np.asarray(y)[live_mask(rows)], reference.normalize(x, *norm)[live_mask(rows)], 1e-5)
+
+
+@pytest.mark.parametrize("type", WEIGHT_TYPES)
+def test_a_native_row_does_not_depend_on_the_others(native, type):
+    segments = tuple(native.pack(random_matrix(type, 70, 512, seed)) for seed in range(2))
+    x, scale = normal(0, 100, 512), normal(1, 512)
+
+    def run(first, count):
+        y = linear(native, np.roll(x, -first, 0), make_rows(100, [count]), segments, scale, activation="swiglu")
+        return np.asarray(y)[:count]
+
+    alone = np.concatenate([run(row, 1) for row in range(100)])
+    for count in (*range(2, 17), 48, 49, 100):
+        np.testing.assert_array_equal(run(0, count), alone[:count])
+
+
+@pytest.mark.parametrize("type", ["Q4_K", "F16"])
+def test_a_row_does_not_depend_on_its_place_in_a_tile(ops, type):
+    segments, x = (ops.pack(random_matrix(type, 256, 256)),), normal(0, 8, 256)
+    together = np.asarray(linear(ops, x, make_rows(8, [8]), segments))
+    for row in range(8):
+        alone = linear(ops, np.pad(x[row : row + 1], ((0, 7), (0, 0))), make_rows(8, [1]), segments)
+        np.testing.assert_array_equal(np.asarray(alone)[0], together[row])

@@ -1,0 +1,27 @@
+"""Random weights of every type, and their values as the gguf package decodes them."""
+
+import gguf
+import numpy as np
+
+from jaxspec.measuring.random_weights import HALF_FIELDS, WEIGHT_TYPES, random_matrix
+from jaxspec.models.matrix import FLOAT_TYPES, Matrix
+
+__all__ = ["PACKED_TYPES", "WEIGHT_TYPES", "exact_values", "extreme_matrix", "random_matrix"]
+
+PACKED_TYPES = tuple(type for type in WEIGHT_TYPES if type not in FLOAT_TYPES)
+
+
+def exact_values(matrix):
+    return gguf.dequantize(matrix.read(), gguf.GGMLQuantizationType[matrix.type]).astype(np.float64)
+
+
+def extreme_matrix(type, columns):
+    """Row b repeats the byte b in all but its blocks' factors, so some rows hold only the largest or smallest code."""
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]]
+    blocks = np.empty((256, columns // block_values, block_bytes), np.uint8)
+    blocks[:] = np.arange(256, dtype=np.uint8)[:, None, None]
+    if type == "MXFP4":
+        blocks[..., 0] = 125
+    for at, typical in HALF_FIELDS.get(type, {}).items():
+        blocks[..., at : at + 2] = np.array([1 / typical], np.float16).view(np.uint8)
+    return Matrix.of(type, blocks.reshape(256, -1), columns)
