@@ -1,1 +1,28 @@
-"""Exact speculative decoding for local language models."""
+"""Exact speculative decoding for local language models. These names are the whole public API."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxspec.engine.engine import Engine
+    from jaxspec.engine.loading import load
+    from jaxspec.engine.results import Chunk, Result, Stats
+    from jaxspec.models.errors import InputError
+
+__all__ = ["Chunk", "Engine", "InputError", "Result", "Stats", "load"]
+
+# Imported on first use, so that `import jaxspec` and `--help` load no JAX.
+_HOMES = {
+    "Chunk": "engine.results",
+    "Engine": "engine.engine",
+    "InputError": "models.errors",
+    "Result": "engine.results",
+    "Stats": "engine.results",
+    "load": "engine.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxspec' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jaxspec.{_HOMES[name]}"), name)

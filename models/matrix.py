@@ -54,7 +54,9 @@ class Matrix:
         starts = np.cumsum([0, *(part.rows for part in parts)]).tolist()
 
         def read(start: int, stop: int) -> Stored:
-            ranges = [(part, max(start - at, 0), min(stop - at, part.rows)) for part, at in zip(parts, starts, strict=False)]
+            ranges = [
+                (part, max(start - at, 0), min(stop - at, part.rows)) for part, at in zip(parts, starts, strict=False)
+            ]
             return np.concatenate([part.read(first, end) for part, first, end in ranges if first < end])
 
         return parts[0] if len(parts) == 1 else parts[0]._derive(read, rows=starts[-1])

@@ -39,7 +39,9 @@ class Rows:
     width: int = static()
 
     @classmethod
-    def of(cls, slot: Int[Array, " spans"], start: Int[Array, " spans"], count: Int[Array, " spans"], width: int) -> "Rows":
+    def of(
+        cls, slot: Int[Array, " spans"], start: Int[Array, " spans"], count: Int[Array, " spans"], width: int
+    ) -> "Rows":
         return cls(jnp.stack([slot, start, count], axis=1).astype(jnp.int32), width)
 
     @property

@@ -77,7 +77,9 @@ class NativeOps(Ops):
 
     def norm(self, x: Array, rows: Rows, norm: Norm) -> Array:
         weights = (norm.scale, norm.bias)
-        return _call("norm", _floats(*x.shape), rows.spans, x, optional=weights, epsilon=norm.epsilon, centered=norm.centered)
+        return _call(
+            "norm", _floats(*x.shape), rows.spans, x, optional=weights, epsilon=norm.epsilon, centered=norm.centered
+        )
 
     def linear(
         self,
@@ -117,7 +119,14 @@ class NativeOps(Ops):
         return _call("reserve", jax.ShapeDtypeStruct((layers, 2, heads.kv, pages, page_bytes), jnp.uint8))
 
     def attention(
-        self, qkv: Array, rows: Rows, pages: Pages, layer: Array, heads: Heads, turns: Array | None, weights: HeadWeights
+        self,
+        qkv: Array,
+        rows: Rows,
+        pages: Pages,
+        layer: Array,
+        heads: Heads,
+        turns: Array | None,
+        weights: HeadWeights,
     ) -> tuple[Array, Pool]:
         return _call(
             "attention",

@@ -1,0 +1,1 @@
+"""Drafters: cheap guesses at the next tokens, which the target then checks."""

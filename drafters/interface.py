@@ -1,0 +1,89 @@
+"""What the fused step gives a drafter and expects from it."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxspec.models.ops.interface import CacheFormat, Rows, SamplerSettings
+
+CONFIDENCE_BINS = 16
+
+DrafterState = Any  # A pytree of the drafter's own making.
+
+
+class Texts(NamedTuple):
+    """Each slot's tokens. The target has read all but the last of them."""
+
+    tokens: Int[Array, "slots capacity"]
+    length: Int[Array, " slots"]
+    end: Int[Array, " slots"]  # The length at which the slot is finished.
+    stop_ids: Int[Array, "slots n"]  # Padded with -1.
+    sampler: SamplerSettings
+
+    @property
+    def slots(self) -> Int[Array, " slots"]:
+        return jnp.arange(len(self.length))
+
+    def read(self, rows: Rows) -> Int[Array, "spans width"]:
+        return self.tokens.at[rows.slot[:, None], rows.positions].get(mode="clip")
+
+    def write(self, rows: Rows, tokens: Int[Array, "spans width"]) -> "Texts":
+        """Sets the tokens at the live rows. Lengths stay as they are."""
+        positions = jnp.where(rows.live, rows.positions, self.tokens.shape[1])
+        return self._replace(tokens=self.tokens.at[rows.slot[:, None], positions].set(tokens, mode="drop"))
+
+
+class Draft(NamedTuple):
+    tokens: Int[Array, "slots k"]
+    count: Int[Array, " slots"]  # How many of them are live.
+    # From 0 to 1, higher where a token is likelier to be accepted, given that those before it are.
+    # Only the order matters: the controller learns what each level is worth.
+    confidence: Float[Array, "slots k"]
+
+
+def confidence_bin(confidence: Float[Array, "*shape"]) -> Int[Array, "*shape"]:
+    return jnp.clip((confidence * CONFIDENCE_BINS).astype(jnp.int32), 0, CONFIDENCE_BINS - 1)
+
+
+class Budget(NamedTuple):
+    """How far drafting pays in this round. Prices are in tokens: time multiplied by the present rate."""
+
+    limit: Int[Array, " slots"]  # The most tokens to propose; 0 rests the drafter.
+    odds: Float[Array, " bins"]  # The measured acceptance at each level of confidence.
+    thresholds: Float[Array, " k"]  # Token i is worth drafting if the earlier ones survive with more than this chance.
+
+    def chance(self, confidence: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return self.odds[confidence_bin(confidence)]
+
+
+class Pass(NamedTuple):
+    """What the target has just read and kept."""
+
+    rows: Rows  # Only the kept rows are live.
+    taps: tuple[Float[Array, "rows width"], ...]  # The residual stream at the drafter's `taps`.
+    is_prompt: bool  # A prompt replaces whatever the slot held from its first row on.
+
+
+class Drafter(nnx.Module):
+    """A pure module: state in, state out, all on the device."""
+
+    # Whether a proposal takes time worth measuring. Free drafters are asked first, in every round.
+    costly: ClassVar[bool] = True
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The target's block boundaries whose residual stream `observe` needs."""
+        return ()
+
+    def new_state(self, slots: int, context: int, format: CacheFormat) -> DrafterState:
+        return ()
+
+    def propose(self, state: DrafterState, texts: Texts, budget: Budget, k: int) -> tuple[Draft, DrafterState]:
+        """Up to `k` tokens to follow each text. A drafter that has rested catches up first."""
+        raise NotImplementedError
+
+    def observe(self, state: DrafterState, texts: Texts, seen: Pass) -> DrafterState:
+        """Called after every target pass, with `texts` already extended."""
+        return state

@@ -1,0 +1,30 @@
+"""Measure passes, ops and drafters on this machine."""
+
+import argparse
+
+from jaxspec.cli import run_as
+from jaxspec.measuring import profile_command, run_command, steps_command
+from jaxspec.options import add_model_arguments, add_sampling_arguments
+
+# Each benchmark's module, and the shared flags that it takes.
+_BENCHMARKS = {
+    "steps": (steps_command, [add_model_arguments]),
+    "run": (run_command, [add_model_arguments, add_sampling_arguments]),
+    "profile": (profile_command, [add_model_arguments, add_sampling_arguments]),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    benchmarks = parser.add_subparsers(dest="benchmark", required=True, metavar="BENCHMARK")
+    for name, (module, shared) in _BENCHMARKS.items():
+        own = benchmarks.add_parser(name, help=module.__doc__, description=module.__doc__)
+        for add in (module.add_arguments, *shared):
+            add(own)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    _BENCHMARKS[arguments.benchmark][0].run(arguments)
+
+
+if __name__ == "__main__":
+    run_as("bench")

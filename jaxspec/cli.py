@@ -1,0 +1,46 @@
+"""`jaxspec COMMAND`, and what all commands share: how they start and how they end."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from jaxspec.models.errors import InputError, notices
+
+# Each is a module of this package, with `add_arguments(parser)` and `run(arguments)`.
+COMMANDS = ("generate", "bench")
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    parser = argparse.ArgumentParser(
+        prog="jaxspec", description="Exact speculative decoding for local language models."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    modules = {name: importlib.import_module(f"jaxspec.{name}") for name in COMMANDS}
+    for name, module in modules.items():
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    arguments = parser.parse_args(argv)
+
+    notices.addHandler(logging.StreamHandler())
+    notices.setLevel(logging.INFO)
+    notices.propagate = False
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        modules[arguments.command].run(arguments)
+        sys.stdout.flush()
+    except InputError as error:
+        print(f"jaxspec: {error}", file=sys.stderr)
+        sys.exit(2)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would fail again.
+    except KeyboardInterrupt:
+        sys.exit(130)
+    sys.exit(0)
+
+
+def run_as(command: str) -> NoReturn:
+    """For `python -m jaxspec.COMMAND`."""
+    main([command, *sys.argv[1:]])

@@ -1,0 +1,1 @@
+"""The engine: the fused step, the loop around it, and the controller of the draft length."""

@@ -1,0 +1,133 @@
+"""Chooses how much to draft.
+
+The host learns what each level of a drafter's confidence is worth, and turns measured costs into prices. The round
+then sets its own length, on the device, since only there is the confidence of this very draft known.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxspec.drafters.interface import CONFIDENCE_BINS
+from jaxspec.engine.costs import Costs
+from jaxspec.engine.messages import Plan, Proposal, Report
+
+_LEVELS = (np.arange(CONFIDENCE_BINS) + 0.5) / CONFIDENCE_BINS
+_PRIOR_TRIALS = 3  # A level is believed to be its own acceptance, as firmly as after so many trials.
+_LEVEL_MEMORY = 0.99  # What is left of a level's record after one more trial of it,
+_RECENT_MEMORY = 0.97  # of a drafter's overall record, and of the rate after one more round.
+_HOPE = 0.6  # A new drafter's assumed acceptance.
+_ROUNDS_A_PLAN = 4
+# Shares of the time that go to probing a resting drafter: a hopeless one, and one that almost pays.
+_LEAST_PROBING, _MOST_PROBING = 0.005, 0.1
+
+
+class _Record:
+    """How one drafter has done at one range of temperatures."""
+
+    def __init__(self) -> None:
+        self.hits, self.trials = [0.0] * CONFIDENCE_BINS, [0.0] * CONFIDENCE_BINS
+        self.recent_hits, self.recent_trials = _HOPE * _PRIOR_TRIALS, float(_PRIOR_TRIALS)
+
+    def add(self, proposal: Proposal, tokens: list[int]) -> None:
+        """The text shows whether a proposal was right, even one that was never verified."""
+        for guess, level, token in zip(proposal.tokens, proposal.bins, tokens, strict=False):
+            hit = guess == token
+            self.hits[level] = self.hits[level] * _LEVEL_MEMORY + hit
+            self.trials[level] = self.trials[level] * _LEVEL_MEMORY + 1
+            self.recent_hits = self.recent_hits * _RECENT_MEMORY + hit
+            self.recent_trials = self.recent_trials * _RECENT_MEMORY + 1
+            if not hit:
+                return
+
+    @property
+    def odds(self) -> np.ndarray:
+        return (np.array(self.hits) + _PRIOR_TRIALS * _LEVELS) / (np.array(self.trials) + _PRIOR_TRIALS)
+
+    @property
+    def acceptance(self) -> float:
+        return max(self.recent_hits / self.recent_trials, 1e-3)
+
+
+class Controller:
+    def __init__(self, drafters: int, widths: Sequence[int], costs: Costs | None, fixed: int | None) -> None:
+        """`widths` are the compiled draft lengths; `costs` are the first one's. `fixed` overrides all choice."""
+        self.widths, self.costs, self._fixed = widths, costs, fixed
+        self._drafters = drafters
+        self._records_by_heat: dict[int, list[_Record]] = {}
+        self._credit = [0.0] * drafters  # Milliseconds that probes may spend.
+        self._recent_tokens, self._recent_ms = 1.0, costs.verify[0] if costs else 1.0
+        self.begin(0, 0)
+
+    def begin(self, temperature: float, unread: int) -> None:
+        """Starts a request, of whose prompt the drafters have yet to read so many tokens."""
+        heat = min(round(2 * temperature), 4)
+        self._records = self._records_by_heat.setdefault(heat, [_Record() for _ in range(self._drafters)])
+        self._unread = [unread] * self._drafters
+        self._probing = [0.0] * self._drafters
+        self._plans: dict[int, np.ndarray] = {}
+        self._age = 0
+        self._on_a_run = False
+        self.draft_ms = self.verify_ms = 0.0  # As the costs apportion this request's rounds.
+
+    def wanted_width(self) -> int:
+        """Where a wider round costs more even with dead rows, it is kept for runs of full acceptance."""
+        return self.widths[-1] if self._on_a_run else self.widths[0]
+
+    def plans(self, k: int) -> np.ndarray:
+        if k not in self._plans:
+            plans = [self._plan(i, k).pack() for i in range(self._drafters)]
+            self._plans[k] = np.array(plans, np.float32).reshape(self._drafters, Plan.size(k))
+        return self._plans[k]
+
+    def update(self, report: Report) -> None:
+        if not report.proposals or not report.tokens:
+            return
+        for record, proposal in zip(self._records, report.proposals, strict=True):
+            record.add(proposal, report.tokens)
+        self._on_a_run = len(report.tokens) > self.widths[0]
+        self._age += 1
+        if self.costs:
+            self._account(report, self.costs)
+        if self._age >= _ROUNDS_A_PLAN:
+            self._plans, self._age = {}, 0
+
+    def _account(self, report: Report, costs: Costs) -> None:
+        spent = costs.verify[min(report.drafted, len(costs.verify) - 1)]
+        self.verify_ms += spent
+        for i, proposal in enumerate(report.proposals):
+            if proposal.tokens:
+                drafting = len(proposal.tokens) * costs.step[i]
+                self.draft_ms += drafting + self._unread[i] * costs.catch_up[i]
+                spent += drafting
+                self._unread[i] = 0
+                if self._probing[i]:  # A probe lasts one round.
+                    self._credit[i], self._age = 0.0, _ROUNDS_A_PLAN
+            else:
+                self._unread[i] += len(report.tokens)
+                self._credit[i] += self._probing[i] * spent
+        self._recent_tokens = self._recent_tokens * _RECENT_MEMORY + len(report.tokens)
+        self._recent_ms = self._recent_ms * _RECENT_MEMORY + spent
+
+    def _plan(self, i: int, k: int) -> Plan:
+        record, counts = self._records[i], np.arange(1, k + 1)
+        survival = record.acceptance**counts
+        if self._fixed is not None or self.costs is None:
+            # A negative price makes every proposed token worth verifying.
+            worth = survival[: self._fixed].sum() + 1e-3 * k if i else np.inf
+            return Plan(k if self._fixed is None else self._fixed, worth, 0, record.odds, -np.ones(k), -1e-3 * counts)
+
+        rate = self._recent_tokens / self._recent_ms
+        verify = np.interp(np.arange(k + 1), np.arange(len(self.costs.verify)), self.costs.verify)
+        prices, step = rate * (verify[1:] - verify[0]), rate * self.costs.step[i]
+        if step == 0:
+            return Plan(k, np.inf, 0, record.odds, -np.ones(k), prices)
+        thresholds = (step + rate * np.diff(verify)) / record.acceptance
+        worth = float(np.max(np.cumsum(survival) - step * counts - prices))
+        if thresholds[0] < 1:
+            self._probing[i] = 0.0
+            return Plan(k, worth, 0, record.odds, thresholds, prices)
+
+        self._probing[i] = _LEAST_PROBING + _MOST_PROBING / thresholds[0] ** 2
+        affordable = self._credit[i] >= self.costs.step[i] + self._unread[i] * self.costs.catch_up[i]
+        return Plan(int(affordable), 1.0, 0, record.odds, -np.ones(k), prices)

@@ -1,0 +1,90 @@
+"""What a round costs on this machine: measured once for each model, and kept."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxspec.drafters.interface import CONFIDENCE_BINS
+from jaxspec.engine.messages import Plan
+from jaxspec.engine.session import Session
+from jaxspec.engine.step import Speculator
+from jaxspec.progress import activity
+from jaxspec.storage import home, write_atomically
+
+FORMAT_VERSION = 1
+_DRAFT_COUNTS = (0, 1, 2, 3, 5, 8, 16)
+_DRAFT_STEPS = 4
+_PROMPT_TOKENS = 32
+_SECONDS = 1.0  # Sweeps go on for about this long, within the two limits below.
+_MIN_SWEEPS, _MAX_SWEEPS = 2, 7
+
+
+@dataclasses.dataclass(frozen=True)
+class Costs:
+    """In milliseconds."""
+
+    verify: list[float]  # A round that checks 0, 1, ... k drafts and makes none.
+    step: list[float]  # For each drafter: proposing one token,
+    catch_up: list[float]  # and reading one that it missed.
+
+
+def known_costs(session: Session, speculator: Speculator, k: int, identity: object) -> Costs:
+    """`identity` is everything that the costs depend on, as JSON can hold it."""
+    key = hashlib.sha256(json.dumps([FORMAT_VERSION, k, identity]).encode()).hexdigest()[:24]
+    path = home() / "costs" / f"{key}.json"
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        return Costs(**json.loads(path.read_text())["costs"])
+    with activity("Measuring this machine, once"):
+        costs = _measure(session, speculator, k)
+    with contextlib.suppress(OSError):  # A home that cannot be written costs only this measurement.
+        write_atomically(path, json.dumps({"version": FORMAT_VERSION, "costs": dataclasses.asdict(costs)}))
+    return costs
+
+
+def _measure(session: Session, speculator: Speculator, k: int) -> Costs:
+    """Times real rounds. Each figure is the least of several sweeps, since other work only ever adds time."""
+    drafters = range(len(speculator.drafters))
+    costly = [i for i in drafters if speculator.drafters[i].costly]
+    # On a backend that pads its rounds, the number of live rows changes nothing.
+    counts = [k] if speculator.target.ops.tile else sorted({min(count, k) for count in _DRAFT_COUNTS})
+    prompt = [
+        i * 97 % speculator.target.vocabulary_size for i in range(max(1, min(_PROMPT_TOKENS, session.context // 4)))
+    ]
+    steps = min(_DRAFT_STEPS, k)
+
+    def timed(rows: int, asked: Sequence[int] = (), tokens: int = 0) -> float:
+        odds, zeros = np.ones(CONFIDENCE_BINS), np.zeros(k)
+        plans = np.stack([Plan(tokens * (i in asked), np.inf, rows, odds, zeros, zeros).pack() for i in drafters])
+        start = time.perf_counter()
+        session.collect(k, session.call("round", k, plans))
+        return 1000 * (time.perf_counter() - start)
+
+    def sweep() -> list[float]:
+        session.begin(prompt, session.context)
+        session.read_prompt(len(prompt))
+        return [timed(count) for count in counts]
+
+    def drafter_sweep(i: int) -> list[float]:
+        session.forget()
+        session.begin(prompt, session.context)
+        session.read_prompt(len(prompt))
+        return [timed(1, [i], 1), timed(1, [i], steps), timed(1)]
+
+    sweeps: list[list[float]] = []
+    start = time.perf_counter()
+    while len(sweeps) < _MIN_SWEEPS or (len(sweeps) < _MAX_SWEEPS and time.perf_counter() - start < _SECONDS):
+        sweeps.append(sweep())
+    # More rows are never cheaper, so a time above a wider round's was disturbed.
+    verify = np.interp(range(k + 1), counts, np.minimum.accumulate(np.min(sweeps, axis=0)[::-1])[::-1])
+    step, catch_up = np.zeros(len(drafters)), np.zeros(len(drafters))
+    for i in costly:
+        behind, level, without = np.min([drafter_sweep(i) for _ in range(_MIN_SWEEPS)], axis=0)
+        step[i] = max(level - without, 0) / steps
+        catch_up[i] = max(behind - without - step[i], 0) / len(prompt)
+    session.forget()
+    return Costs(verify.tolist(), step.tolist(), catch_up.tolist())

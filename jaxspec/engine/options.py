@@ -1,0 +1,92 @@
+"""The options of loading and of sampling, with their limits. Checking them needs no JAX and no model."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from jaxspec.models.errors import InputError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_CONTEXT = 8192
+MAX_DRAFT_TOKENS = 64
+CHOICES = {
+    "quantize": ("none", "q8_0", "q4_0"),
+    "draft_precision": ("auto", "exact"),
+    "kv_type": ("f32", "f16", "q8_0", "q4_0"),
+    "backend": ("auto", "native", "pallas", "xla"),
+    "device": ("auto", "cpu", "gpu", "tpu"),
+}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def require_range(name: str, value: Any, low: float, high: float = math.inf, whole: bool = False) -> None:
+    """None passes: it stands for the default."""
+    kind = numbers.Integral if whole else numbers.Real
+    if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high):  # type: ignore[operator]
+        span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise InputError(f"{flag(name)} is {value!r}. Give a {'whole ' * whole}number {span}.")
+
+
+def require_draft_tokens(value: int | str) -> None:
+    require_range("draft_tokens", None if value == "auto" else value, 0, MAX_DRAFT_TOKENS, whole=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelOptions:
+    quantize: str = "none"
+    draft_precision: str = "auto"
+    context: int | None = None
+    kv_type: str = "f16"
+    kv_rotation: bool = True
+    backend: str = "auto"
+    device: str = "auto"
+    devices: int = 1
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise InputError(f"{flag(name)} is {getattr(self, name)!r}. Use one of: {', '.join(choices)}.")
+        require_range("context", self.context, 2, whole=True)
+        require_range("threads", self.threads, 1, 256, whole=True)
+        if self.devices != 1:
+            raise InputError(f"--devices is {self.devices!r}, but jaxspec runs a model on one device. Use --devices 1.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """None leaves a setting to the model's files, and then to `DEFAULT_SAMPLER`."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        require_range("max_tokens", self.max_tokens, 1, whole=True)
+        require_range("temperature", self.temperature, 0, 100)
+        require_range("top_k", self.top_k, 0, whole=True)
+        require_range("top_p", self.top_p, 0, 1)
+        require_range("min_p", self.min_p, 0, 1)
+        require_range("repeat_penalty", self.repeat_penalty, 0.01, 100)
+        require_range("seed", self.seed, 0, 2**64 - 1, whole=True)
+
+    def sampler(self, model_defaults: dict[str, float]) -> dict[str, Any]:
+        """The values that the sampler runs with."""
+        given = {name: getattr(self, name) for name in DEFAULT_SAMPLER if getattr(self, name) is not None}
+        values = DEFAULT_SAMPLER | model_defaults | given
+        Sampling(**values)  # A model's own values can be out of range too.
+        return values
+
+
+DEFAULT_SAMPLER: dict[str, Any] = {"temperature": 0.7, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repeat_penalty": 1.0}

@@ -1,0 +1,58 @@
+"""What generation returns."""
+
+import dataclasses
+import resource
+import sys
+from pathlib import Path
+from typing import Literal
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """docs/api.md defines each field. No time or rate includes `compile_ms`."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    rounds: int
+    drafted: int
+    accepted: int
+    drafted_by_position: tuple[int, ...]
+    accepted_by_position: tuple[int, ...]
+    tokens_per_round: float
+    ttft_ms: float
+    prefill_tok_s: float
+    decode_tok_s: float
+    decode_ms: float
+    draft_ms: float
+    verify_ms: float
+    compile_ms: float
+    peak_memory_mb: float
+    backend: str
+    devices: int
+    weight_bytes_per_device: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    text: str
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length"]
+    stats: Stats
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    """What one round added. The first `accepted` of its tokens were drafts. Only the last chunk has a result."""
+
+    text: str
+    token_ids: list[int]
+    accepted: int
+    result: Result | None = None
+
+
+def peak_memory_mb() -> float:
+    """The most that this process has had resident."""
+    if sys.platform == "linux":  # There, getrusage starts from the parent process's peak.
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6

@@ -1,0 +1,144 @@
+"""The fused step, as pure functions. A round is `propose`, then `verify`, with no host read between."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxspec.drafters.interface import Budget, Draft, Drafter, DrafterState, Pass, Texts
+from jaxspec.engine.messages import Plan, Report
+from jaxspec.models.cache import Cache
+from jaxspec.models.layers.linear import ModuleList
+from jaxspec.models.ops.interface import Rows
+from jaxspec.models.passes import run_round
+from jaxspec.models.target import Stream, Target
+
+
+class Speculator(nnx.Module):
+    """A target and its drafters, in the order in which they are asked."""
+
+    def __init__(self, target: Target, drafters: Sequence[Drafter]) -> None:
+        self.target, self.drafters = target, ModuleList(drafters)
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return tuple(sorted({boundary for drafter in self.drafters for boundary in drafter.taps}))
+
+
+class State(NamedTuple):
+    texts: Texts
+    cache: Cache
+    drafters: tuple[DrafterState, ...]
+
+
+def propose(
+    speculator: Speculator, state: State, plans: Float[Array, "drafters terms"], k: int
+) -> tuple[Draft, list[Draft], State]:
+    """The draft that is best worth verifying, cut to its most profitable length; and each drafter's own."""
+    texts = state.texts
+    room = jnp.clip(texts.end - texts.length - 1, 0, k)  # The target always adds one token of its own.
+    best = Draft(jnp.zeros((len(room), k), jnp.int32), jnp.zeros_like(room), jnp.zeros((len(room), k)))
+    if k == 0:
+        return best, [], state
+    best_gain, drafts, states = jnp.zeros(len(room)), [], []
+    for drafter, drafter_state, terms in zip(speculator.drafters, state.drafters, plans, strict=True):
+        plan = Plan.unpack(terms, k)
+        budget = Budget(jnp.where(best_gain < plan.worth, jnp.minimum(room, plan.limit), 0), plan.odds, plan.thresholds)
+        with jax.named_scope("draft"):
+            draft, drafter_state = drafter.propose(drafter_state, texts, budget, k)
+        drafts.append(draft)
+        states.append(drafter_state)
+
+        # Sums over the first i tokens, as a small matmul: XLA's cumulative ops take many kernels.
+        prefix = jnp.tri(k).T
+        expected = jnp.exp(jnp.log(budget.chance(draft.confidence)) @ prefix) @ prefix
+        gains = jnp.where(jnp.arange(k) < draft.count[:, None], expected - plan.prices, -jnp.inf)
+        wins = gains.max(axis=1) > best_gain
+        best_gain = jnp.maximum(best_gain, gains.max(axis=1))
+        best = Draft(
+            jnp.where(wins[:, None], draft.tokens, best.tokens),
+            jnp.where(wins, jnp.argmax(gains, axis=1) + 1, best.count),
+            jnp.where(wins[:, None], draft.confidence, best.confidence),
+        )
+
+    # Forced rows get scattered tokens, which cost what real ones do and are all but never accepted.
+    filler = (texts.length[:, None] * 31 + jnp.arange(k)) * 97 % speculator.target.vocabulary_size
+    forced = jnp.minimum(plan.forced, room)
+    best = best._replace(
+        tokens=jnp.where(forced[:, None] > 0, filler, best.tokens), count=jnp.where(forced > 0, forced, best.count)
+    )
+    return best, drafts, state._replace(drafters=tuple(states))
+
+
+def verify(
+    speculator: Speculator, state: State, draft: Draft
+) -> tuple[Int[Array, "slots k+1"], Int[Array, " slots"], State]:
+    """One target pass over the last token and the drafts. Returns each row's sample, and how many the text gained."""
+    target, k = speculator.target, draft.tokens.shape[1]
+    slots, length = state.texts.slots, state.texts.length
+    texts = state.texts.write(Rows.of(slots, length, draft.count, k), draft.tokens) if k else state.texts
+    rows = Rows.of(slots, length - 1, jnp.where(length < texts.end, draft.count + 1, 0), k + 1)
+    logits, taps, cache = run_round(target, texts.read(rows), rows, state.cache, speculator.taps)
+    sampled = target.ops.sample(logits, rows, texts.tokens, texts.sampler)[0].reshape(-1, k + 1)
+
+    # A row counts only if each row before it sampled the very token that was drafted, and no end token.
+    confirmed = jnp.pad(sampled[:, :k] == draft.tokens, ((0, 0), (0, 1))) & ~_ends(texts, slots, sampled)
+    gained = jnp.minimum(jnp.argmin(confirmed, axis=1) + 1, rows.count)
+    kept = Rows.of(slots, length - 1, gained, k + 1)
+    texts = _extend(texts, Rows.of(slots, length, gained, k + 1), sampled)
+    return sampled, gained, _commit(speculator, State(texts, cache, state.drafters), kept, taps, is_prompt=False)
+
+
+def run(
+    speculator: Speculator, state: State, plans: Float[Array, "drafters terms"], k: int
+) -> tuple[Int[Array, "slots fields"], State]:
+    """One whole round. With k = 0 it is plain decoding."""
+    draft, drafts, state = propose(speculator, state, plans, k)
+    sampled, gained, state = verify(speculator, state, draft)
+    return Report.pack(sampled, gained, draft.count, drafts), state
+
+
+def prefill(
+    speculator: Speculator, state: State, spans: Int[Array, "spans 3"], width: int
+) -> tuple[Int[Array, " spans"], State]:
+    """Reads a chunk of prompt. A chunk that reaches the end of its text samples the next token."""
+    target, texts, rows = speculator.target, state.texts, Rows(spans, width)
+    x, taps, cache = target(texts.read(rows).reshape(-1), rows, state.cache, speculator.taps)
+    stop = rows.start + rows.count
+    last = Rows.of(rows.slot, stop - 1, (rows.count > 0) & (stop == texts.length[rows.slot]), 1)
+    logits = target.logits(x[jnp.arange(len(spans)) * width + jnp.maximum(rows.count - 1, 0)], last)
+    sampled = target.ops.sample(logits, last, texts.tokens, texts.sampler)[0]
+    texts = _extend(texts, Rows.of(rows.slot, stop, last.count, 1), sampled[:, None])
+    return sampled, _commit(speculator, State(texts, cache, state.drafters), rows, taps, is_prompt=True)
+
+
+def score(
+    speculator: Speculator, state: State, spans: Int[Array, "spans 3"], width: int
+) -> tuple[Float[Array, "rows vocabulary"], State]:
+    """A round's pass over given text, with its logits."""
+    rows = Rows(spans, width)
+    logits, _, cache = run_round(speculator.target, state.texts.read(rows), rows, state.cache)
+    return logits, state._replace(cache=cache.commit(rows))
+
+
+def _ends(texts: Texts, slots: Array, tokens: Int[Array, "spans width"]) -> Array:
+    return jnp.any(tokens[:, :, None] == texts.stop_ids[slots, None], axis=2)
+
+
+def _extend(texts: Texts, rows: Rows, tokens: Int[Array, "spans width"]) -> Texts:
+    length = texts.length.at[rows.slot].add(rows.count)
+    ended = jnp.any(_ends(texts, rows.slot, tokens) & rows.live, axis=1)
+    end = texts.end.at[rows.slot].min(jnp.where(ended, rows.start + rows.count, texts.end[rows.slot]))
+    return texts.write(rows, tokens)._replace(length=length, end=end)
+
+
+def _commit(speculator: Speculator, state: State, kept: Rows, taps: tuple[Stream, ...], is_prompt: bool) -> State:
+    streams = dict(zip(speculator.taps, taps, strict=True))
+    drafters = tuple(
+        drafter.observe(own, state.texts, Pass(kept, tuple(streams[boundary] for boundary in drafter.taps), is_prompt))
+        for drafter, own in zip(speculator.drafters, state.drafters, strict=True)
+    )
+    return State(state.texts, state.cache.commit(kept), drafters)

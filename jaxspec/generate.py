@@ -1,0 +1,109 @@
+"""Answer a prompt, a file of prompts, or a chat."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jaxspec
+from jaxspec.cli import run_as
+from jaxspec.engine.results import Result, Stats
+from jaxspec.models.errors import InputError
+from jaxspec.options import add_model_arguments, add_sampling_arguments, model_options, sampling_options
+
+Messages = list[dict[str, Any]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="read from stdin if absent; on a terminal, a chat")
+    parser.add_argument("--prompts", metavar="FILE", help="JSON Lines, JSON, CSV or plain text")
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
+    parser.add_argument("--json", action="store_true", help="print one JSON object for each prompt")
+    add_model_arguments(parser)
+    add_sampling_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    loading, sampling = model_options(arguments), sampling_options(arguments)
+    requests = _requests(arguments)
+    engine = jaxspec.load(arguments.model, arguments.draft or "auto", **loading)
+
+    def answer(messages: Messages, tools: Any = None, on_text: Callable[[str], None] = lambda text: None) -> None:
+        for chunk in engine.stream(messages, tools=tools, system=arguments.system, raw=arguments.raw, **sampling):
+            on_text(chunk.text)
+            if not arguments.json:
+                print(chunk.text, end="\n" if chunk.result else "", flush=True)
+            if chunk.result:
+                _finish(chunk.result, arguments.json)
+
+    if requests is None:
+        engine.warm_up()
+        _chat(answer, keeps_history=not arguments.raw)
+    for messages, tools in requests or ():
+        answer(messages, tools)
+
+
+def _requests(arguments: argparse.Namespace) -> list[tuple[Messages, Any]] | None:
+    """Each prompt's messages and tools; None for a chat."""
+    if arguments.prompts is not None:
+        if arguments.prompt is not None:
+            raise InputError("Both a prompt and --prompts were given. Use one of them.")
+        from jaxspec.text.prompts import read_prompts
+
+        return [(prompt.messages, prompt.tools) for prompt in read_prompts(arguments.prompts)]
+    if arguments.prompt is None and sys.stdin.isatty():
+        return None
+    text = arguments.prompt
+    if text in (None, "-"):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)  # type: ignore[union-attr]
+        text = sys.stdin.read().removesuffix("\n")
+    if not text:
+        raise InputError("The prompt is empty. Give it as an argument, on stdin, or with --prompts FILE.")
+    return [([{"role": "user", "content": text}], None)]
+
+
+def _finish(result: Result, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(dataclasses.asdict(result)), flush=True)
+    print(_summary(result.stats), file=sys.stderr)
+
+
+def _summary(stats: Stats) -> str:
+    return (
+        f"{stats.generated_tokens} tokens, {stats.tokens_per_round:.2f} a round, {stats.decode_tok_s:.1f} a second; "
+        f"first token in {stats.ttft_ms:.0f} ms; peak memory {stats.peak_memory_mb:.0f} MB ({stats.backend})"
+    )
+
+
+def _chat(answer: Callable[..., None], keeps_history: bool) -> None:
+    import readline  # noqa: F401  (gives `input` line editing)
+
+    print("Ctrl-C stops an answer. Ctrl-D ends the chat.", file=sys.stderr)
+    history: Messages = []
+    while True:
+        try:
+            question = {"role": "user", "content": input("> " * sys.stdout.isatty())}
+        except EOFError:
+            print(file=sys.stderr)
+            return
+        except KeyboardInterrupt:
+            print(file=sys.stderr)
+            continue
+        if not question["content"].strip():
+            continue
+        said: list[str] = []
+        try:
+            answer([*history, question], on_text=said.append)
+        except KeyboardInterrupt:
+            print(flush=True)
+        except InputError as error:
+            print(f"jaxspec: {error}", file=sys.stderr)
+        if said and keeps_history:
+            history += [question, {"role": "assistant", "content": "".join(said)}]
+
+
+if __name__ == "__main__":
+    run_as("generate")

@@ -1,0 +1,46 @@
+"""Progress on stderr, for work that takes long enough to notice."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+_QUIET_SECONDS = 2.0  # Where stderr is no terminal, shorter work passes without a word.
+
+
+@contextlib.contextmanager
+def _line_if_slow(description: str) -> Iterator[None]:
+    timer = threading.Timer(_QUIET_SECONDS, lambda: print(f"{description} ...", file=sys.stderr, flush=True))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+@contextlib.contextmanager
+def activity(description: str) -> Iterator[None]:
+    if not sys.stderr.isatty():
+        with _line_if_slow(description):
+            yield
+        return
+    from rich.console import Console
+
+    with Console(stderr=True).status(description):
+        yield
+
+
+@contextlib.contextmanager
+def reading(name: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function to call with each count of bytes read."""
+    if not sys.stderr.isatty():
+        with _line_if_slow(f"Loading {name}"):
+            yield lambda count: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
+
+    columns = TextColumn("Loading {task.description}", markup=False), BarColumn(), DownloadColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task(name, total=total_bytes)
+        yield lambda count: progress.advance(task, count)

@@ -1,0 +1,1 @@
+"""The modules from which the families are composed."""

@@ -1,0 +1,96 @@
+"""Modules that hold weights: norms, packed matrices and embeddings."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxspec.models.matrix import Matrix
+from jaxspec.models.ops.interface import GATED, Activation, Norm, Ops, Packed, Rows
+from jaxspec.models.weights import Weights
+
+ModuleList: Any = getattr(nnx, "List", list)  # Flax 0.10 has no List, and needs none.
+
+
+def parameter(weights: Weights, values: np.ndarray | None) -> nnx.Param | None:
+    return None if values is None else nnx.Param(weights.array(values))
+
+
+def value_of(parameter: nnx.Param | None) -> Array | None:
+    return None if parameter is None else parameter[...]
+
+
+class Normalization(nnx.Module):
+    """An RMS norm, or a layer norm with a bias where `centered`. Calling it gives what the ops take."""
+
+    def __init__(self, weights: Weights, size: int, epsilon: float, centered: bool = False) -> None:
+        self.scale = nnx.Param(weights.array(weights.values("weight", size)))
+        self.bias = parameter(weights, weights.values("bias", size) if centered else None)
+        self.epsilon, self.centered = epsilon, centered
+
+    def __call__(self) -> Norm:
+        return Norm(self.scale[...], value_of(self.bias), self.epsilon, self.centered)
+
+
+class PackedMatrix(nnx.Module):
+    """A matrix in its backend's layout. Calling it gives what the ops take."""
+
+    def __init__(self, ops: Ops, matrix: Matrix) -> None:
+        packed = ops.pack(matrix)
+        self.arrays = ModuleList([nnx.Param(array) for array in packed.arrays])
+        self.type, self.outputs, self.inputs = packed.type, packed.outputs, packed.inputs
+
+    def __call__(self) -> Packed:
+        return Packed(tuple(array[...] for array in self.arrays), self.type, self.outputs, self.inputs)
+
+
+class Linear(nnx.Module):
+    """Matrices that share an input, run as one call. With a gated activation they are the gate and up."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        matrices: Sequence[Matrix],
+        bias: np.ndarray | None = None,
+        activation: Activation = "none",
+        label: str = "linear",
+    ) -> None:
+        if activation not in GATED:
+            matrices = [Matrix.stack(list(run)) for _, run in itertools.groupby(matrices, lambda matrix: matrix.type)]
+        self.segments = ModuleList([PackedMatrix(weights.ops, matrix) for matrix in matrices])
+        self.bias = parameter(weights, bias)
+        self.ops, self.activation, self.label = weights.ops, activation, label
+
+    @classmethod
+    def named(
+        cls, weights: Weights, inputs: int, outputs: dict[str, int], bias: bool = False, **options: Any
+    ) -> "Linear":
+        """Joins the checkpoint's linear layers that `outputs` names."""
+        matrices = [weights.matrix(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+        biases = [weights.values(f"{name}.bias", size) for name, size in outputs.items() if bias]
+        return cls(weights, matrices, np.concatenate(biases) if bias else None, **options)
+
+    def __call__(
+        self,
+        x: Float[Array, "rows inputs"],
+        rows: Rows,
+        norm: Norm | None = None,
+        residual: Float[Array, "rows outputs"] | None = None,
+    ) -> Float[Array, "rows outputs"]:
+        segments = tuple(segment() for segment in self.segments)
+        bias = value_of(self.bias)
+        return self.ops.linear(
+            x, rows, segments, norm=norm, bias=bias, activation=self.activation, residual=residual, label=self.label
+        )
+
+
+class Embedding(nnx.Module):
+    def __init__(self, weights: Weights, entries: int, width: int) -> None:
+        self.table = PackedMatrix(weights.ops, weights.matrix("weight", entries, width))
+        self.ops = weights.ops
+
+    def __call__(self, ids: Int[Array, " rows"], rows: Rows) -> Float[Array, "rows width"]:
+        return self.ops.embed(ids, rows, self.table())

@@ -1,0 +1,92 @@
+"""A checkpoint's configuration, under config.json's key names whatever the format, with checked reads."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jaxspec.models.checkpoints import Checkpoint
+from jaxspec.models.errors import InputError
+
+MAX_SIZE = 2**24
+
+# config.json's name for each GGUF key, which follows `<architecture>.`
+GGUF_KEYS = {
+    "num_hidden_layers": "block_count",
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "layer_norm_epsilon": "attention.layer_norm_epsilon",
+    "sliding_window": "attention.sliding_window",
+    "num_local_experts": "expert_count",
+    "rope_theta": "rope.freq_base",
+    "rotary_dim": "rope.dimension_count",
+}
+GGUF_ROPE_KEYS = {
+    "rope_type": "rope.scaling.type",
+    "factor": "rope.scaling.factor",
+    "original_max_position_embeddings": "rope.scaling.original_context_length",
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow",
+    "truncate": "rope.scaling.yarn_truncate",
+}
+
+
+class Settings:
+    def __init__(self, values: Mapping[str, Any], source: str) -> None:
+        self._values = {key: value for key, value in values.items() if value is not None}
+        self.source = source
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Settings":
+        config = checkpoint.config
+        if checkpoint.format != "gguf":
+            return cls(config, checkpoint.name)
+        prefix = config.get("general.architecture")
+        values = {ours: config.get(f"{prefix}.{theirs}") for ours, theirs in GGUF_KEYS.items()}
+        values["rope_scaling"] = {ours: config.get(f"{prefix}.{theirs}") for ours, theirs in GGUF_ROPE_KEYS.items()}
+        embedding = checkpoint.tensors.get("token_embd.weight")
+        values["vocab_size"] = embedding.rows if embedding else 1  # A missing tensor is reported by name later.
+        values["tie_word_embeddings"] = "output.weight" not in checkpoint.tensors
+        return cls(values, checkpoint.name)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._values.get(key, default)
+
+    def section(self, *keys: str) -> "Settings":
+        """The first of these nested tables that is there, or an empty one."""
+        table = next((self._values[key] for key in keys if self._values.get(key)), {})
+        if not isinstance(table, Mapping):
+            raise self.invalid(keys[0], "a table of settings")
+        return Settings(table, self.source)
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not 0 < value <= MAX_SIZE:
+            raise self.invalid(key, f"a whole number from 1 to {MAX_SIZE:,}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise self.invalid(key, "a positive number")
+        return float(value)
+
+    def require(self, key: str, *supported: Any) -> Any:
+        """Refuses a setting that changes the arithmetic in a way that is not implemented. The first is the default."""
+        value = self.get(key, supported[0])
+        if value not in supported:
+            raise InputError(
+                f"{self.source} sets {key} to {value!r:.80}, which jaxspec does not implement. "
+                f"Use a model where it is {' or '.join(map(repr, supported))}."
+            )
+        return value
+
+    def invalid(self, key: str, expected: str) -> InputError:
+        found = f"is {self.get(key)!r:.80}" if key in self._values else "is missing"
+        return InputError(
+            f"The setting {key} of {self.source} {found}, but must be {expected}. Download or convert the model again."
+        )
