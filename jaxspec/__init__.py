@@ -8,8 +8,9 @@ if TYPE_CHECKING:
     from jaxspec.engine.loading import load
     from jaxspec.engine.results import Chunk, Result, Stats
     from jaxspec.models.errors import InputError
+    from jaxspec.text.reply import ToolCall
 
-__all__ = ["Chunk", "Engine", "InputError", "Result", "Stats", "load"]
+__all__ = ["Chunk", "Engine", "InputError", "Result", "Stats", "ToolCall", "load"]
 
 # Imported on first use, so that `import jaxspec` and `--help` load no JAX.
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "InputError": "models.errors",
     "Result": "engine.results",
     "Stats": "engine.results",
+    "ToolCall": "text.reply",
     "load": "engine.loading",
 }
 

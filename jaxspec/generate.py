@@ -9,9 +9,10 @@ from typing import Any
 
 import jaxspec
 from jaxspec.cli import run_as
-from jaxspec.engine.results import Result, Stats
+from jaxspec.engine.results import Chunk, Result, Stats
 from jaxspec.models.errors import InputError
 from jaxspec.options import add_model_arguments, add_sampling_arguments, model_options, sampling_options
+from jaxspec.text.reply import REASONING_LEVELS, Reply
 
 Messages = list[dict[str, Any]]
 
@@ -21,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompts", metavar="FILE", help="JSON Lines, JSON, CSV or plain text")
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
+    parser.add_argument(
+        "--reasoning", type=str.lower, choices=REASONING_LEVELS, help="how much to reason (default: the model's own)"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object for each prompt")
     add_model_arguments(parser)
     add_sampling_arguments(parser)
@@ -31,11 +35,13 @@ def run(arguments: argparse.Namespace) -> None:
     requests = _requests(arguments)
     engine = jaxspec.load(arguments.model, arguments.draft or "auto", **loading)
 
-    def answer(messages: Messages, tools: Any = None, on_text: Callable[[str], None] = lambda text: None) -> None:
-        for chunk in engine.stream(messages, tools=tools, system=arguments.system, raw=arguments.raw, **sampling):
-            on_text(chunk.text)
+    def answer(messages: Messages, tools: Any = None, on_part: Callable[[Reply], None] = lambda part: None) -> None:
+        options = {"system": arguments.system, "raw": arguments.raw, "reasoning": arguments.reasoning}
+        printer = _Printer()
+        for chunk in engine.stream(messages, tools=tools, **options, **sampling):
+            on_part(Reply(chunk.text, chunk.reasoning, chunk.tool_calls))
             if not arguments.json:
-                print(chunk.text, end="\n" if chunk.result else "", flush=True)
+                printer.show(chunk)
             if chunk.result:
                 _finish(chunk.result, arguments.json)
 
@@ -63,6 +69,25 @@ def _requests(arguments: argparse.Namespace) -> list[tuple[Messages, Any]] | Non
     if not text:
         raise InputError("The prompt is empty. Give it as an argument, on stdin, or with --prompts FILE.")
     return [([{"role": "user", "content": text}], None)]
+
+
+class _Printer:
+    """Reasoning goes to stderr. The answer goes to stdout, and after it each tool call as a line of JSON."""
+
+    def __init__(self) -> None:
+        self._is_reasoning = False
+
+    def show(self, chunk: Chunk) -> None:
+        if chunk.reasoning:
+            self._is_reasoning = True
+            print(chunk.reasoning, end="", file=sys.stderr, flush=True)
+        if self._is_reasoning and (chunk.text or chunk.result):
+            self._is_reasoning = False
+            print("\n", file=sys.stderr, flush=True)
+        print(chunk.text, end="", flush=True)
+        if result := chunk.result:
+            lines = [""] * bool(result.text) + [json.dumps(dataclasses.asdict(call)) for call in result.tool_calls]
+            print("\n".join(lines), flush=True)
 
 
 def _finish(result: Result, as_json: bool) -> None:
@@ -94,15 +119,15 @@ def _chat(answer: Callable[..., None], keeps_history: bool) -> None:
             continue
         if not question["content"].strip():
             continue
-        said: list[str] = []
+        said: list[Reply] = []
         try:
-            answer([*history, question], on_text=said.append)
+            answer([*history, question], on_part=said.append)
         except KeyboardInterrupt:
             print(flush=True)
         except InputError as error:
             print(f"jaxspec: {error}", file=sys.stderr)
         if said and keeps_history:
-            history += [question, {"role": "assistant", "content": "".join(said)}]
+            history += [question, Reply.join(said).as_message()]
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from jaxspec.engine.controller import Controller
 from jaxspec.engine.messages import Report
 from jaxspec.engine.results import Chunk, Result, Stats, peak_memory_mb
 from jaxspec.engine.session import Session
+from jaxspec.text.reply import Reply
 from jaxspec.text.stream import TextStream
 
 
@@ -49,19 +50,23 @@ def decode(
 ) -> Iterator[Chunk]:
     """Continues the prompt up to length `end`. `facts` has the fields of `Stats` that only the engine knows."""
     tokens: list[int] = []
-    texts: list[str] = []
+    parts: list[Reply] = []
     drafted: list[int] = []
     accepted: list[int] = []
 
-    def take(new: list[int]) -> tuple[str, list[int]]:
+    def take(new: list[int]) -> list[int]:
         """Adds a round's tokens to the answer, up to the one that completes a stop string."""
-        text, before = "", len(tokens)
+        before = len(tokens)
         for token in new:
             if not stream.stopped:
                 tokens.append(token)
-                text += "" if token in stop_ids else stream.push(token)
-        texts.append(text)
-        return text, tokens[before:]
+                if token not in stop_ids:
+                    stream.push(token)
+        return tokens[before:]
+
+    def chunk(new: list[int], result: Result | None = None) -> Chunk:
+        part = parts[-1]
+        return Chunk(part.text, new, accepted[-1] if accepted else 0, result, part.reasoning, part.tool_calls)
 
     def stopped() -> bool:
         return stream.stopped or tokens[-1] in stop_ids
@@ -69,20 +74,21 @@ def decode(
     start = time.perf_counter()
     cached = session.begin(prompt, end, sampler, stop_ids)
     controller.begin(temperature, len(prompt) - cached)
-    text, new = take([session.read_prompt(len(prompt))])
+    new = take([session.read_prompt(len(prompt))])
     prefill_seconds, decode_seconds = time.perf_counter() - start, 0.0
 
     rounds = _rounds(session, controller)
     while not stopped() and len(prompt) + len(tokens) < end:
-        yield Chunk(text, new, accepted[-1] if accepted else 0)
+        parts.append(stream.take())
+        yield chunk(new)
         start = time.perf_counter()  # The caller's own time between chunks is not ours.
         report = next(rounds)
-        text, new = take(report.tokens)
+        new = take(report.tokens)
         drafted.append(report.drafted)
         accepted.append(len(new) - 1)
         decode_seconds += time.perf_counter() - start
 
-    rest = stream.finish()
+    parts.append(stream.finish())
     draft_share = controller.draft_ms / (controller.draft_ms + controller.verify_ms or 1)
     stats = Stats(
         prompt_tokens=len(prompt),
@@ -103,5 +109,7 @@ def decode(
         peak_memory_mb=peak_memory_mb(),
         **facts,
     )
-    result = Result("".join(texts) + rest, tokens, "stop" if stopped() else "length", stats)
-    yield Chunk(text + rest, new, accepted[-1] if accepted else 0, result)
+    reply = Reply.join(parts)
+    yield chunk(
+        new, Result(reply.text, tokens, "stop" if stopped() else "length", stats, reply.reasoning, reply.tool_calls)
+    )

@@ -106,13 +106,15 @@ class Engine:
         system: str | None = None,
         raw: bool = False,
         tools: Sequence[dict[str, Any]] | None = None,
+        reasoning: str | None = None,
         **sampling: Any,
     ) -> Iterator[Chunk]:
         """The answer to a text, to chat messages or to token ids, a round at a time."""
         checked = Sampling(**sampling)
         values = checked.sampler(self._model.source.checkpoint.sampling_defaults)
-        ids = self._checked(encode_prompt(self.tokenizer, prompt, system, raw, tools))
-        text = TextStream(self.tokenizer, ids, checked.stop or ())
+        encoded, format = encode_prompt(self.tokenizer, prompt, system, raw, tools, reasoning)
+        ids = self._checked(encoded)
+        text = TextStream(self.tokenizer, ids, checked.stop or (), format, tools)
         with self._lock:
             self._make_room(len(ids), 1, checked.max_tokens or _ANSWER_ROOM)
             start = time.perf_counter()

@@ -7,29 +7,43 @@ from typing import Any
 import numpy as np
 
 from jaxspec.models.errors import InputError
+from jaxspec.text.formats import ChatFormat
+from jaxspec.text.reply import REASONING_LEVELS
 from jaxspec.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 
 def encode_prompt(
-    tokenizer: Tokenizer, prompt: Prompt, system: str | None, raw: bool, tools: Sequence[dict[str, Any]] | None
-) -> Sequence[int]:
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    system: str | None,
+    raw: bool,
+    tools: Sequence[dict[str, Any]] | None,
+    reasoning: str | None,
+) -> tuple[Sequence[int], ChatFormat | None]:
+    """The prompt's ids, and the format of the output; none where the chat template was not used."""
     if not isinstance(prompt, str | list | tuple | np.ndarray) or not len(prompt):
         raise InputError(
             "The prompt is empty, or of an unknown kind. Give text, a list of messages or a list of token ids."
         )
-    if isinstance(prompt[0], numbers.Integral):
-        return prompt  # type: ignore[return-value]
+    if reasoning is not None and reasoning not in REASONING_LEVELS:
+        raise InputError(f"--reasoning is {reasoning!r}. Use one of: {', '.join(REASONING_LEVELS)}.")
+    is_ids = isinstance(prompt[0], numbers.Integral)
+    if reasoning and (raw or is_ids):
+        raise InputError("--reasoning acts through the chat template, which --raw and token ids skip. Leave it out.")
+    if is_ids:
+        return prompt, None  # type: ignore[return-value]
     messages: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     if not raw:
-        return tokenizer.encode_chat([{"role": "system", "content": system}] * (system is not None) + messages, tools)
+        messages = [{"role": "system", "content": system}] * (system is not None) + messages
+        return tokenizer.encode_chat(messages, tools, reasoning), tokenizer.chat_format(bool(tools))
     text = messages[0].get("content") if isinstance(messages[0], Mapping) else None
     if len(messages) > 1 or system is not None or not isinstance(text, str):
         raise InputError(
             "--raw continues one text, with no roles. Leave out --raw, or give plain text and no --system."
         )
-    return tokenizer.encode(text)
+    return tokenizer.encode(text), None
 
 
 def checked_ids(token_ids: Sequence[int], vocabulary_size: int) -> list[int]:

@@ -4,7 +4,9 @@ import dataclasses
 import resource
 import sys
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+from jaxspec.text.reply import Reply, ToolCall
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,10 +37,18 @@ class Stats:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
+    """`text` is the answer alone. `token_ids` has all that was generated."""
+
     text: str
     token_ids: list[int]
     finish_reason: Literal["stop", "length"]
     stats: Stats
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)
+
+    def as_message(self) -> dict[str, Any]:
+        """The assistant's message, to append to a chat."""
+        return Reply(self.text, self.reasoning, self.tool_calls).as_message()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +59,8 @@ class Chunk:
     token_ids: list[int]
     accepted: int
     result: Result | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)
 
 
 def peak_memory_mb() -> float:

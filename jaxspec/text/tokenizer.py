@@ -7,15 +7,17 @@ from typing import Any
 import tokenizers
 
 from jaxspec.models.checkpoints import Checkpoint
-from jaxspec.models.errors import InputError
+from jaxspec.models.errors import InputError, notices
 from jaxspec.text.control_guard import ControlGuard
 from jaxspec.text.folder_tokenizer import read_folder_vocabulary
+from jaxspec.text.formats import ChatFormat, detect_format
 from jaxspec.text.gguf_tokenizer import read_gguf_vocabulary
+from jaxspec.text.history import for_template
 from jaxspec.text.messages import Message, checked_messages, checked_tools, require_shallow, require_unicode
 from jaxspec.text.spelling import Spelling
 from jaxspec.text.vocabulary import Vocabulary
 
-# A GGUF states one EOS, and many folders omit the end of a turn, so these control tokens are known by name.
+# A GGUF states one EOS, and many folders omit the end of a turn, so these added tokens are known by name.
 _ENDING_NAMES = (
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -38,14 +40,15 @@ class Tokenizer:
         backend = vocabulary.backend
         self._added = backend.get_added_tokens_decoder() if backend else {}
         self._spelling = Spelling(backend, vocabulary.size) if backend else None
-        controls = {token.content: index for index, token in self._added.items() if token.special}
+        self._added_ids = added = {token.content: index for index, token in self._added.items()}
+        self._given_notices: set[str] = set()
 
         self.size: int = vocabulary.size
         self.bos_id: int | None = vocabulary.bos_id
-        self.control_ids: frozenset[int] = frozenset(controls.values())
-        self.stop_ids: frozenset[int] = vocabulary.eos_ids | {controls[n] for n in _ENDING_NAMES if n in controls}
-        if "<|return|>" in controls:  # in harmony, <|end|> closes the reasoning and the answer follows
-            self.stop_ids -= {controls.get("<|end|>")}
+        self.control_ids: frozenset[int] = frozenset(index for index, token in self._added.items() if token.special)
+        self.stop_ids: frozenset[int] = vocabulary.eos_ids | {added[n] for n in _ENDING_NAMES if n in added}
+        if "<|return|>" in added:  # in harmony, <|end|> closes the reasoning and the answer follows
+            self.stop_ids -= {added.get("<|end|>")}
         self.has_chat_template: bool = bool(vocabulary.chat_templates.get("default"))
         # SentencePiece puts a space before a text, which is no part of it.
         self.adds_leading_space: bool = self._spelling is not None and self._spelling.adds_leading_space
@@ -55,24 +58,38 @@ class Tokenizer:
         return self._encode(self._backend, text, add_special_tokens)
 
     def encode_chat(
-        self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] | None = None, **template_kwargs: Any
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[dict[str, Any]] | None = None,
+        reasoning: str | None = None,
+        **template_kwargs: Any,
     ) -> list[int]:
         """The prompt for the assistant's next turn. A control token's name inside a message stays text."""
         require_shallow(template_kwargs)
+        tools = checked_tools(tools)
+        format = self.chat_format(bool(tools))
         chat = self._guard.mark(
             {"documents": None, "add_generation_prompt": True}
+            | (self._reasoning_variables(format, reasoning) if reasoning else {})
             | template_kwargs
-            | {"messages": checked_messages(messages), "tools": checked_tools(tools)}
+            | {"messages": for_template(checked_messages(messages), format), "tools": tools}
         )
+        if tools and "tools" not in self._template(True):
+            self._notice(f"The tools are left out: {self._name} has no chat template that shows them.")
         if self.has_chat_template:
             from jaxspec.text.chat_template import render_chat
 
-            templates = self._vocabulary.chat_templates
-            source = templates["tool_use" if tools and "tool_use" in templates else "default"]
-            text = render_chat(source, self._name, self._vocabulary.named_tokens | chat)
+            text = render_chat(self._template(bool(tools)), self._name, self._vocabulary.named_tokens | chat)
         else:
             text = "\n\n".join(message["content"] for message in chat["messages"])
         return self._encode(self._guard.backend_for(text), text, add_special_tokens=not self.has_chat_template)
+
+    def chat_format(self, with_tools: bool = False) -> ChatFormat:
+        return detect_format(self._template(with_tools), self._added_ids)
+
+    def control_id(self, name: str) -> int | None:
+        index = self._added_ids.get(name)
+        return index if index in self.control_ids else None
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         hidden = self.control_ids if skip_special_tokens else ()
@@ -98,6 +115,22 @@ class Tokenizer:
                     f"The drafter {name} has another tokenizer than {self._name}: token {index} is {their_token!r} "
                     f"there and {our_token!r} here. Use a smaller model of the same family, or --draft ngram."
                 )
+
+    def _template(self, with_tools: bool) -> str:
+        templates = self._vocabulary.chat_templates
+        return templates.get("tool_use" if with_tools and "tool_use" in templates else "default", "")
+
+    def _reasoning_variables(self, format: ChatFormat, level: str) -> dict[str, Any]:
+        variables, shortfall = format.reasoning_variables(level)
+        if shortfall:
+            self._notice(f"--reasoning {level}: the chat template of {self._name} {shortfall}.")
+        return variables
+
+    def _notice(self, text: str) -> None:
+        """Once, and not at every turn of a chat."""
+        if text not in self._given_notices:
+            self._given_notices.add(text)
+            notices.warning("%s", text)
 
     def _is_ordinary(self, index: int) -> bool:
         return index not in self._added and bool(self.token_bytes(index))

@@ -7,7 +7,11 @@ from jaxspec.text.stream import TextStream
 
 
 def chunks(stream, ids):
-    return [*map(stream.push, ids), stream.finish()]
+    texts = []
+    for token in ids:
+        stream.push(token)
+        texts.append(stream.take().text)
+    return [*texts, stream.finish().text]
 
 
 def test_chunks_join_to_the_text_without_control_tokens(model, tokenizer, texts):
