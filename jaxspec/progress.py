@@ -31,16 +31,16 @@ def activity(description: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def reading(name: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+def reading(name: str, total_bytes: int, verb: str = "Loading") -> Iterator[Callable[[int], None]]:
     """Gives a function to call with each count of bytes read."""
     if not sys.stderr.isatty():
-        with _line_if_slow(f"Loading {name}"):
+        with _line_if_slow(f"{verb} {name}"):
             yield lambda count: None
         return
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
-    columns = TextColumn("Loading {task.description}", markup=False), BarColumn(), DownloadColumn()
+    columns = TextColumn(verb + " {task.description}", markup=False), BarColumn(), DownloadColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task(name, total=total_bytes)
         yield lambda count: progress.advance(task, count)
