@@ -19,7 +19,7 @@ add_compile_options(-Wall -Wno-psabi -ffp-contract=off -fno-math-errno)
 
 # The ops, with every instruction set and without XLA.
 add_library(ops STATIC src/kernels.cc src/packing.cc src/thread_pool.cc src/isa/portable.cc
-            src/ops/attention.cc src/ops/linear.cc src/ops/sample.cc)
+            src/ops/attention.cc src/ops/delta_rule.cc src/ops/experts.cc src/ops/linear.cc src/ops/sample.cc)
 target_link_libraries(ops PUBLIC Threads::Threads)
 
 function(add_instruction_set name source)
@@ -63,7 +63,8 @@ if(NOT JAXLIB)
   return()
 endif()
 
-add_library(jaxspec_cpu MODULE src/exports.cc src/profile.cc src/ffi/cache.cc src/ffi/rowwise.cc src/ffi/weights.cc)
+add_library(jaxspec_cpu MODULE src/exports.cc src/profile.cc src/ffi/cache.cc src/ffi/delta_rule.cc src/ffi/experts.cc
+            src/ffi/rowwise.cc src/ffi/weights.cc)
 target_include_directories(jaxspec_cpu SYSTEM PRIVATE ${JAXLIB}/include)
 target_link_libraries(jaxspec_cpu PRIVATE ops)
 # Outside the package, so that a checkout finds the library that was installed from it.

@@ -66,7 +66,8 @@ class ModelDrafter(Drafter):
                 progress.survival * jnp.where(drafts, budget.chance(confidence), 1),
             )
 
-        start = _Progress(state, texts, jnp.zeros((len(slots), k)), jnp.ones(len(slots)))
+        known = state.cache.commit(Rows.of(slots, texts.length - 1, jnp.ones_like(slots), 1))
+        start = _Progress(state._replace(cache=known), texts, jnp.zeros((len(slots), k)), jnp.ones(len(slots)))
         done = jax.lax.while_loop(lambda progress: wanted(progress).any(), advance, start)
         count = done.texts.length - texts.length
         return Draft(done.texts.read(Rows.of(slots, texts.length, count, k)), count, done.confidence), done.state
@@ -74,4 +75,6 @@ class ModelDrafter(Drafter):
     def observe(self, state: State, texts: Texts, seen: Pass) -> State:
         """Forgets what it read that turned out not to be the text."""
         valid = seen.rows.start if seen.is_prompt else seen.rows.start + seen.rows.count
+        if (floor := state.cache.floor) is not None:  # A cache that cannot go back so far starts again.
+            valid = jnp.where(valid >= floor[seen.rows.slot], valid, 0)
         return state._replace(position=state.position.at[seen.rows.slot].min(valid))

@@ -1,33 +1,177 @@
-"""What a target remembers between passes."""
+"""What a target remembers between passes: pages for full attention, a ring for windows, and recurrent state.
+
+A pass may start at position 0, or anywhere from `Cache.floor` to the end of what was written. Starting before that
+end is how rejected drafts are dropped, so no kind needs a copy to roll back.
+"""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Int
 
 from jaxspec.models.errors import InputError
-from jaxspec.models.ops.interface import CACHE_BLOCK, PAGE_TOKENS, CacheFormat, Heads, Ops, Pages, Rows
+from jaxspec.models.ops.interface import (
+    CACHE_BLOCK,
+    PAGE_TOKENS,
+    CacheFormat,
+    DeltaHeads,
+    DeltaMemory,
+    Heads,
+    Ops,
+    Pages,
+    Rows,
+    static,
+)
+
+WIDEST_PASS = 256  # Rows a span, on a model with a ring.
+REWIND_TOKENS = 64  # How far a recurrent state may lag behind the last pass: the longest draft.
+
+Kind = Literal["pages", "ring", "recurrent"]
+
+
+def kind_of(heads: Heads | DeltaHeads) -> Kind:
+    return "recurrent" if isinstance(heads, DeltaHeads) else "ring" if heads.window else "pages"
+
+
+def _new_pages(ops: Ops, layers: int, heads: Heads, slots: int, context: int, held: int, format: CacheFormat) -> Pages:
+    """Each slot has pages for `held` positions, which later positions use again."""
+    if format.quantized and heads.size % CACHE_BLOCK:
+        raise InputError(
+            f"--kv-type {format.type} rotates and packs heads in blocks of {CACHE_BLOCK}, and this model's head "
+            f"size is {heads.size}. Use --kv-type f16."
+        )
+    logical, physical = -(-context // PAGE_TOKENS), -(-min(held, context) // PAGE_TOKENS)
+    table = jnp.arange(slots * physical, dtype=jnp.int32).reshape(slots, physical)
+    table = table if physical == logical else table[:, jnp.arange(logical) % physical]
+    return Pages(ops.new_pool(layers, slots * physical, heads, format), table, format)
+
+
+def _set_live(by_slot: Int[Array, " slots"], rows: Rows, values: Int[Array, " spans"]) -> Int[Array, " slots"]:
+    return by_slot.at[jnp.where(rows.count > 0, rows.slot, len(by_slot))].set(values, mode="drop")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    """The pages of the windowed layers. They hold a window and the widest pass, whatever the context."""
+
+    pages: Pages
+    floor: Int[Array, " slots"]  # A pass that started below this would look at overwritten positions.
+    held: int = static()  # Positions, at least.
+
+    @classmethod
+    def empty(cls, ops: Ops, layers: int, heads: Heads, slots: int, context: int, format: CacheFormat) -> "Ring":
+        held = heads.window + WIDEST_PASS + PAGE_TOKENS
+        return cls(_new_pages(ops, layers, heads, slots, context, held, format), jnp.zeros(slots, jnp.int32), held)
+
+    def after(self, rows: Rows) -> "Ring":
+        if rows.width > WIDEST_PASS:
+            raise ValueError(f"A pass over a sliding window takes at most {WIDEST_PASS} rows a span, not {rows.width}.")
+        floor, end = jnp.where(rows.start > 0, self.floor[rows.slot], 0), rows.start + rows.count
+        floor = jnp.maximum(floor, jnp.where(end > self.held, end - WIDEST_PASS, 0))
+        return dataclasses.replace(self, floor=_set_live(self.floor, rows, floor))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Recurrent:
+    """DeltaNet's state lags behind the text, and a journal holds the inputs of the positions since.
+
+    A pass replays the journal up to its own start. On the way it stores the state at the last committed position, so
+    the state never sees a row that may yet be rejected, and is read and written once a pass.
+    """
+
+    memory: DeltaMemory
+    floor: Int[Array, " slots"]  # The stored state covers the positions below this.
+    committed: Int[Array, " slots"]
+
+    @classmethod
+    def empty(cls, ops: Ops, layers: int, heads: DeltaHeads, slots: int) -> "Recurrent":
+        journal = jnp.zeros((layers, slots, REWIND_TOKENS + heads.taps - 1, heads.channels + 2 * heads.values))
+        memory = DeltaMemory(ops.new_delta_state(layers, slots, heads), journal)
+        return cls(memory, jnp.zeros(slots, jnp.int32), jnp.zeros(slots, jnp.int32))
+
+    def advance(self, rows: Rows) -> Int[Array, "spans 2"]:
+        """Where each span's state stands before this pass, and where it is to stand after."""
+        before = jnp.clip(self.floor[rows.slot], rows.start - REWIND_TOKENS, rows.start)
+        certain = jnp.maximum(jnp.minimum(self.committed[rows.slot], rows.start), before)
+        return jnp.stack([before, jnp.maximum(certain, rows.start + rows.count - REWIND_TOKENS)], axis=1)
+
+    def after(self, rows: Rows) -> "Recurrent":
+        reached = self.advance(rows)[:, 1]
+        return Recurrent(self.memory, _set_live(self.floor, rows, reached), _set_live(self.committed, rows, reached))
+
+    def commit(self, kept: Rows) -> "Recurrent":
+        return Recurrent(self.memory, self.floor, _set_live(self.committed, kept, kept.start + kept.count))
+
+
+class Snapshot(NamedTuple):
+    """The parts of a cache that later passes overwrite."""
+
+    ring: Ring | None
+    recurrent: Recurrent | None
+
+    @property
+    def floor(self) -> Int[Array, " slots"] | None:
+        floors = [part.floor for part in self if part is not None]
+        return jnp.stack(floors).max(0) if floors else None
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Cache:
     pages: Pages
+    ring: Ring | None = None
+    recurrent: Recurrent | None = None
 
     @classmethod
     def empty(cls, ops: Ops, layers: int, heads: Heads, slots: int, context: int, format: CacheFormat) -> "Cache":
-        if format.quantized and heads.size % CACHE_BLOCK:
-            raise InputError(
-                f"--kv-type {format.type} rotates and packs heads in blocks of {CACHE_BLOCK}, and this model's head "
-                f"size is {heads.size}. Use --kv-type f16."
-            )
-        per_slot = -(-context // PAGE_TOKENS)
-        table = jnp.arange(slots * per_slot, dtype=jnp.int32).reshape(slots, per_slot)
-        return cls(Pages(ops.new_pool(layers, slots * per_slot, heads, format), table, format))
+        """For layers of full attention alone."""
+        return cls(_new_pages(ops, layers, heads, slots, context, context, format))
+
+    @classmethod
+    def for_layers(
+        cls, ops: Ops, layers: Sequence[Heads | DeltaHeads], full: Heads, slots: int, context: int, format: CacheFormat
+    ) -> "Cache":
+        """Layers of one kind have the same heads. `full` has those of full attention, even if no layer does."""
+        windowed = [heads for heads in layers if isinstance(heads, Heads) and heads.window]
+        recurrent = [heads for heads in layers if isinstance(heads, DeltaHeads)]
+        return cls(
+            _new_pages(ops, len(layers) - len(windowed) - len(recurrent), full, slots, context, context, format),
+            Ring.empty(ops, len(windowed), windowed[0], slots, context, format) if windowed else None,
+            Recurrent.empty(ops, len(recurrent), recurrent[0], slots) if recurrent else None,
+        )
+
+    @property
+    def floor(self) -> Int[Array, " slots"] | None:
+        """The earliest position, other than 0, at which a pass may start. None where any will do."""
+        return self.snapshot().floor
+
+    def pages_for(self, heads: Heads) -> Pages:
+        return self.ring.pages if self.ring and heads.window else self.pages
+
+    def with_pages(self, heads: Heads, pages: Pages) -> "Cache":
+        if self.ring and heads.window:
+            return dataclasses.replace(self, ring=dataclasses.replace(self.ring, pages=pages))
+        return dataclasses.replace(self, pages=pages)
+
+    def after(self, rows: Rows) -> "Cache":
+        """Notes that every layer has run these rows."""
+        return Cache(self.pages, self.ring and self.ring.after(rows), self.recurrent and self.recurrent.after(rows))
 
     def commit(self, kept: Rows) -> "Cache":
-        """Keeps only these first rows of the last pass.
+        """Promises that the text will keep everything up to the end of these rows.
 
-        Pages need no work: no row sees a later position, and the next pass overwrites what was rejected.
+        Pages and rings need no work: no row sees a later position, and the next pass overwrites what was rejected.
         """
-        return self
+        return dataclasses.replace(self, recurrent=self.recurrent.commit(kept)) if self.recurrent else self
+
+    def snapshot(self) -> Snapshot:
+        """Shares the cache's arrays, so copy it before the cache is donated. Pages stay valid by themselves."""
+        return Snapshot(self.ring, self.recurrent)
+
+    def restore(self, snapshot: Snapshot) -> "Cache":
+        return Cache(self.pages, *snapshot)

@@ -1,6 +1,7 @@
 """A stored weight matrix, read a few rows at a time, and the changes that loading makes to one."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -83,6 +84,20 @@ class Matrix:
             return self.read(int(wanted.min()), int(wanted.max()) + 1)[wanted - wanted.min()]
 
         return self._derive(read, rows=len(order))
+
+    def split(self, sizes: Sequence[int]) -> list["Matrix"]:
+        """Consecutive runs of so many rows."""
+
+        def run(first: int, size: int) -> Matrix:
+            return self._derive(lambda start, stop: self.read(first + start, first + stop), rows=size)
+
+        return list(map(run, itertools.accumulate(sizes, initial=0), sizes))
+
+    def padded(self, multiple: int) -> "Matrix":
+        """With rows of zero bytes below, up to a multiple of so many rows."""
+        missing = -self.rows % multiple
+        zeros = self._derive(lambda start, stop: np.zeros((stop - start, self.row_bytes), np.uint8), rows=missing)
+        return Matrix.stack([self, zeros]) if missing else self
 
     def transposed(self) -> "Matrix":
         """For float types only."""

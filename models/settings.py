@@ -22,6 +22,18 @@ GGUF_KEYS = {
     "layer_norm_epsilon": "attention.layer_norm_epsilon",
     "sliding_window": "attention.sliding_window",
     "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    "expert_gating_func": "expert_gating_func",
+    "routed_scaling_factor": "expert_weights_scale",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_value_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
+    "full_attention_interval": "full_attention_interval",
+    "num_nextn_predict_layers": "nextn_predict_layers",
     "rope_theta": "rope.freq_base",
     "rotary_dim": "rope.dimension_count",
 }
@@ -32,6 +44,8 @@ GGUF_ROPE_KEYS = {
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
     "truncate": "rope.scaling.yarn_truncate",
+    "attention_factor": "rope.scaling.yarn_attn_factor",
+    "attn_factor": "rope.scaling.attn_factor",
 }
 
 
@@ -44,14 +58,32 @@ class Settings:
     def of(cls, checkpoint: Checkpoint) -> "Settings":
         config = checkpoint.config
         if checkpoint.format != "gguf":
-            return cls(config, checkpoint.name)
+            outer = cls(config, checkpoint.name)  # A model with vision nests the settings of its text part.
+            tied = {key: value for key, value in outer.table.items() if key == "tie_word_embeddings"}
+            return outer.section("text_config").over(outer.table).updated(**tied)
         prefix = config.get("general.architecture")
         values = {ours: config.get(f"{prefix}.{theirs}") for ours, theirs in GGUF_KEYS.items()}
         values["rope_scaling"] = {ours: config.get(f"{prefix}.{theirs}") for ours, theirs in GGUF_ROPE_KEYS.items()}
         embedding = checkpoint.tensors.get("token_embd.weight")
         values["vocab_size"] = embedding.rows if embedding else 1  # A missing tensor is reported by name later.
         values["tie_word_embeddings"] = "output.weight" not in checkpoint.tensors
-        return cls(values, checkpoint.name)
+        if isinstance(recurrent := config.get(f"{prefix}.attention.recurrent_layers"), list):
+            values["layer_types"] = ["linear_attention" if flag else "full_attention" for flag in recurrent]
+        settings = cls(values, checkpoint.name)
+        if settings.get("num_nextn_predict_layers"):  # A GGUF counts these among its blocks.
+            layers = settings.size("num_hidden_layers") - settings.size("num_nextn_predict_layers")
+            return settings.updated(num_hidden_layers=layers)
+        return settings
+
+    @property
+    def table(self) -> Mapping[str, Any]:
+        return self._values
+
+    def over(self, defaults: Mapping[str, Any]) -> "Settings":
+        return Settings({**defaults, **self._values}, self.source)
+
+    def updated(self, **changes: Any) -> "Settings":
+        return Settings({**self._values, **changes}, self.source)
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._values.get(key, default)
@@ -74,6 +106,17 @@ class Settings:
         if type(value) not in (int, float) or not 0 < value < math.inf:
             raise self.invalid(key, "a positive number")
         return float(value)
+
+    def items(self, key: str) -> list[Any]:
+        if not isinstance(value := self.get(key, []), list):
+            raise self.invalid(key, "a list")
+        return value
+
+    def layer_type(self, layer: int, *supported: str) -> str:
+        types = self.items("layer_types")
+        if layer >= len(types):
+            raise self.invalid("layer_types", "a list with an entry for each layer")
+        return Settings({"layer_types": types[layer]}, self.source).require("layer_types", *supported)
 
     def require(self, key: str, *supported: Any) -> Any:
         """Refuses a setting that changes the arithmetic in a way that is not implemented. The first is the default."""

@@ -1,5 +1,6 @@
 """What every family has in common: an embedding, a stack of blocks and an output layer."""
 
+import collections
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -9,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxspec.models.cache import Cache
+from jaxspec.models.cache import Cache, kind_of
 from jaxspec.models.layers.linear import Embedding, Normalization, PackedMatrix
 from jaxspec.models.ops.interface import CacheFormat, Heads, Ops, Rope, Rows
 from jaxspec.models.settings import Settings
@@ -25,16 +26,20 @@ def _run_block(graph: Any, state: Any, *arguments: Any) -> tuple[Stream, Cache]:
 
 
 class Target(nnx.Module):
-    """A family sets these attributes. Its blocks map (x, rows, turns, cache, layer) to (x, cache)."""
+    """A family sets these attributes. Its blocks map (x, rows, turns, cache, layer) to (x, cache).
+
+    A block's `attention.heads` says which kind of cache it uses, and `layer` counts only the blocks of that kind.
+    """
 
     gguf_names: ClassVar[Mapping[str, str]]
+    defaults: ClassVar[Mapping[str, Any]] = {}  # What the family means by a setting that a file leaves out.
 
     ops: Ops
     heads: Heads
     rope: Rope | None
     max_context: int
     embedding: Embedding
-    blocks: Sequence[nnx.Module]
+    blocks: Sequence[Any]
     final_norm: Normalization
     head: PackedMatrix | None  # None where it is tied to the embedding.
 
@@ -54,7 +59,8 @@ class Target(nnx.Module):
         )
 
     def new_cache(self, slots: int, context: int, format: CacheFormat) -> Cache:
-        return Cache.empty(self.ops, len(self.blocks), self.heads, slots, context, format)
+        layers = [block.attention.heads for block in self.blocks]
+        return Cache.for_layers(self.ops, layers, self.heads, slots, context, format)
 
     def embed(self, tokens: Int[Array, " rows"], rows: Rows) -> Stream:
         return self.embedding(tokens, rows)
@@ -65,10 +71,13 @@ class Target(nnx.Module):
         """The residual stream after the last block, and at each boundary in `taps`: boundary b enters block b."""
         turns = self.ops.turns(rows, self.rope) if self.rope else None
         stream = [self.embed(tokens, rows)]
-        for layer, block in enumerate(self.blocks):
-            x, cache = _run_block(*nnx.split(block), stream[-1], rows, turns, cache, np.int32(layer))
+        earlier: collections.Counter[str] = collections.Counter()
+        for block in self.blocks:
+            kind = kind_of(block.attention.heads)
+            x, cache = _run_block(*nnx.split(block), stream[-1], rows, turns, cache, np.int32(earlier[kind]))
+            earlier[kind] += 1
             stream.append(x)
-        return stream[-1], tuple(stream[boundary] for boundary in taps), cache
+        return stream[-1], tuple(stream[boundary] for boundary in taps), cache.after(rows)
 
     def logits(self, x: Stream, rows: Rows) -> Float[Array, "rows vocabulary"]:
         head = self.embedding.table if self.head is None else self.head

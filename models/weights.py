@@ -1,8 +1,10 @@
 """Hands a checkpoint's tensors to the modules that ask for them, and accounts for every one."""
 
+import collections
 import copy
+import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -10,11 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.models.checkpoints import Checkpoint, StoredTensor
-from jaxspec.models.errors import InputError
+from jaxspec.models.checkpoints.tensor_types import row_bytes
+from jaxspec.models.errors import InputError, notices
 from jaxspec.models.matrix import FLOAT_TYPES, Matrix, decode
 from jaxspec.models.ops.interface import Ops
 from jaxspec.models.ops.portable.dequantize import DECODERS
+from jaxspec.models.settings import Settings
+from jaxspec.models.stored import fp8_matrix, mxfp4_matrix, plain_matrix
 
+# No kernel runs these, but the gguf package decodes them.
+REPACKED_TYPES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0", "NVFP4")
+_GGUF_TYPES = (*FLOAT_TYPES, *DECODERS, *REPACKED_TYPES)
+_FP8 = "F8_E4M3"
 _BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
 
 
@@ -40,6 +49,7 @@ class Weights:
         self._on_read = on_read
         self._prefix = ""
         self._used: set[str] = set()
+        self._growth: collections.Counter[tuple[str, str]] = collections.Counter()  # Bytes, by old and new type.
 
     def under(self, name: str) -> "Weights":
         """The same weights, with `name.` put before each name."""
@@ -50,19 +60,48 @@ class Weights:
     def has(self, name: str) -> bool:
         return self._stored_name(name) in self._checkpoint.tensors
 
+    def axes(self, name: str) -> int:
+        return len(self._find(name).shape)
+
     def skip(self, name: str) -> None:
         """Accounts for a tensor that may be there and is not needed."""
         self._used.add(self._stored_name(name))
 
+    def skip_starting(self, *prefixes: str) -> None:
+        """Likewise for all tensors whose names, as the file spells them, start so."""
+        self._used.update(name for name in self._checkpoint.tensors if name.startswith(prefixes))
+
+    def stored(self, name: str, *shape: int) -> Matrix:
+        """The tensor in its own type, with leading axes as rows. FP8 comes as F16, and `name_blocks` as MXFP4."""
+        if not self.from_gguf and not self.has(name) and self.has(f"{name}_blocks"):
+            groups = (*shape[:-1], row_bytes("MXFP4", shape[-1]) // 17)
+            blocks = self._take(f"{name}_blocks", (*groups, 16), ("U8",))
+            matrix = mxfp4_matrix(blocks, self._take(f"{name}_scales", groups, ("U8",)), self._read)
+        elif not self.from_gguf and len(shape) == 2 and self._find(name).type == _FP8:
+            matrix = self._fp8(name, *shape)
+        else:
+            matrix = plain_matrix(self._take(name, shape), self._read)
+        return matrix if self._on_read else dataclasses.replace(matrix, reader=None)
+
+    def runnable(self, matrix: Matrix) -> Matrix:
+        """In a type that the ops take, and quantised if the user asked for that."""
+        if matrix.type in REPACKED_TYPES:
+            packed = matrix.quantized(self._quantize or "Q8_0")
+            self._growth[matrix.type, packed.type] += matrix.rows * (packed.row_bytes - matrix.row_bytes)
+            return packed
+        packs = matrix.type in FLOAT_TYPES and matrix.columns % 32 == 0
+        return matrix.quantized(self._quantize) if self._quantize and packs else matrix
+
     def matrix(self, name: str, rows: int, columns: int, transposed: bool = False) -> Matrix:
         """`transposed` says that the file holds [columns, rows]."""
-        tensor = self._take(name, (columns, rows) if transposed else (rows, columns))
-        reader = (lambda start, stop: self._read(tensor, start, stop)) if self._on_read else None
-        matrix = Matrix(tensor.type, tensor.rows, tensor.columns, reader)
-        if transposed:
-            matrix = matrix.transposed()
-        packs = self._quantize and matrix.type in FLOAT_TYPES and columns % 32 == 0
-        return matrix.quantized(self._quantize) if self._quantize and packs else matrix
+        stored = self.stored(name, columns, rows).transposed() if transposed else self.stored(name, rows, columns)
+        return self.runnable(stored)
+
+    def matrices(self, rows: Mapping[str, int], columns: int, joined: str) -> list[Matrix]:
+        """The weights of these linear layers, which some files hold one below the other as the layer `joined`."""
+        if not self.has(f"{joined}.weight"):
+            return [self.matrix(f"{name}.weight", count, columns) for name, count in rows.items()]
+        return self.matrix(f"{joined}.weight", sum(rows.values()), columns).split(list(rows.values()))
 
     def values(self, name: str, *shape: int) -> np.ndarray:
         """A small tensor as float32 on the host. It is read even where the others have no data."""
@@ -82,30 +121,57 @@ class Weights:
                 "text. Use a file of the unmodified architecture."
             )
 
+    def note_growth(self) -> None:
+        """Tells the user of tensors that take more memory than they do in the file."""
+        if self._growth:
+            old, new = (", ".join(sorted(set(types))) for types in zip(*self._growth, strict=True))
+            smaller = {"F16": "; --quantize q8_0 avoids most of that", "Q8_0": "; --quantize q4_0 takes less"}
+            message = "No kernel runs %s, so those tensors load as %s and take %s MB more%s."
+            notices.warning(message, old, new, f"{self._growth.total() / 1e6:,.1f}", smaller.get(new, ""))
+
+    def _fp8(self, name: str, rows: int, columns: int) -> Matrix:
+        codes, scale_name = self._take(name, (rows, columns), (_FP8,)), f"{name}_scale_inv"
+        method = Settings(self._checkpoint.config, self._checkpoint.name).section("quantization_config")
+        match method.get("weight_block_size"):
+            case None:
+                block, grid = (rows, columns), (1,) * self.axes(scale_name)
+            case [int(height), int(width)] if 0 < height < 2**31 and 0 < width < 2**31:
+                block, grid = (height, width), (-(-rows // height), -(-columns // width))
+            case _:
+                raise method.invalid("weight_block_size", "two positive whole numbers")
+        if not self._quantize:
+            self._growth["FP8", "F16"] += rows * columns
+        return fp8_matrix(codes, self._take(scale_name, grid, FLOAT_TYPES), block, self._read)
+
     def _stored_name(self, name: str) -> str:
         name = self._prefix + name
-        if not self.from_gguf:  # GPT-2 is published both with and without this prefix.
-            return name if name in self._checkpoint.tensors else name.removeprefix("transformer.")
+        if not self.from_gguf:
+            # GPT-2 is published with and without its prefix, and a model with vision nests its text part.
+            spellings = (name, name.removeprefix("transformer."), name.replace("model.", "model.language_model.", 1))
+            return next((spelling for spelling in spellings if spelling in self._checkpoint.tensors), spellings[1])
         stem, suffix = re.fullmatch(r"(.*?)(\.weight|\.bias|)", name).groups()  # type: ignore[union-attr]
         layer = re.findall(r"\.(\d+)\.", stem)
         return self._gguf_names.get(re.sub(r"\.\d+\.", ".{}.", stem), stem).format(*layer) + suffix
 
-    def _take(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
-        name, source = self._stored_name(name), self._checkpoint.name
-        tensor = self._checkpoint.tensors.get(name)
-        if tensor is None:
-            raise InputError(f"{source} lacks the tensor {name}. Download or convert the model again.")
+    def _find(self, name: str) -> StoredTensor:
+        name = self._stored_name(name)
+        if name not in self._checkpoint.tensors:
+            raise InputError(f"{self._checkpoint.name} lacks the tensor {name}. Download or convert the model again.")
+        return self._checkpoint.tensors[name]
+
+    def _take(self, name: str, shape: tuple[int, ...], types: Collection[str] = _GGUF_TYPES) -> StoredTensor:
+        tensor, source = self._find(name), self._checkpoint.name
         if tensor.shape != shape:
             raise InputError(
-                f"The tensor {name} of {source} has shape {tensor.shape}, but its settings call for {shape}. "
+                f"The tensor {tensor.name} of {source} has shape {tensor.shape}, but its settings call for {shape}. "
                 "Download or convert the model again."
             )
-        if tensor.type not in FLOAT_TYPES and tensor.type not in DECODERS:
+        if tensor.type not in types:
             raise InputError(
-                f"The tensor {name} of {source} has type {tensor.type}. Use a file whose tensors are "
-                f"{', '.join((*FLOAT_TYPES, *DECODERS))}, such as a Q4_K_M or Q8_0 GGUF."
+                f"The tensor {tensor.name} of {source} has type {tensor.type}, and must be one of {', '.join(types)}. "
+                "Use another file, such as a Q4_K_M or Q8_0 GGUF."
             )
-        self._used.add(name)
+        self._used.add(tensor.name)
         return tensor
 
     def _read(self, tensor: StoredTensor, start: int, stop: int) -> np.ndarray:

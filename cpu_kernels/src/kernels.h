@@ -68,6 +68,18 @@ struct CacheKernels {
   void (*attend)(const ChunkQuery& query);
 };
 
+// Some tokens' updates of one strip of a DeltaNet head's state: [key_size][kBlock] of its values.
+struct DeltaRun {
+  const float* from;
+  float* to;               // May be `from`.
+  const float* queries;    // [count][key_size]
+  const float* keys;
+  const float* strengths;  // [count]
+  const float* decays;
+  float* values;           // [count][value_pitch], replaced by the outputs.
+  int count, key_size, value_pitch;
+};
+
 struct NoiseKey {
   uint32_t first, second;
 };
@@ -91,6 +103,12 @@ struct Kernels {
   // Turns pairs (i, i + pairs) by `turn`, which holds the cosines and then the sines.
   void (*rotate)(const float* turn, int pairs, float* x);
   void (*fwht)(const float* x, int size, float* out);
+
+  // out = silu(the sum over taps of inputs[tap] * weights[tap * pitch ...])
+  void (*convolve)(const float* const* inputs, const float* weights, int taps, int pitch, int size, float* out);
+  // out = x * sigmoid(logits)
+  void (*gate)(const float* x, const float* logits, int size, float* out);
+  void (*recur)(const DeltaRun& run);
 
   float (*maximum)(const float* x, int size);
   // The sum of exp((x - peak) / temperature) over the values that exceed `floor`.

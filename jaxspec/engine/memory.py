@@ -21,7 +21,8 @@ def weight_bytes(module: nnx.Module) -> int:
 
 
 def state_bytes(speculator: Speculator, context: int, format: CacheFormat) -> int:
-    return byte_count(jax.eval_shape(lambda: new_state(speculator, context, 1, format)))
+    state = jax.eval_shape(lambda: new_state(speculator, context, 1, format))
+    return byte_count((state, state.cache.snapshot()))
 
 
 def fitting_context(

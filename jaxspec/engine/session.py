@@ -4,15 +4,26 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.drafters.interface import Texts
 from jaxspec.engine.messages import Report
 from jaxspec.engine.programs import Programs
 from jaxspec.engine.step import Speculator, State
+from jaxspec.models.cache import WIDEST_PASS, Snapshot
 from jaxspec.models.ops.interface import CacheFormat, sampler_row
 
 GREEDY = sampler_row(temperature=0, top_p=1, min_p=0, repeat_penalty=1, top_k=0, seed=0)
+
+
+_copy = jax.jit(lambda snapshot: jax.tree.map(jnp.copy, snapshot))
+
+
+def _reaches(snapshot: Snapshot, position: int) -> bool:
+    """Whether a pass may start there. The device is asked, since it may have run a round that was never collected."""
+    floors = jax.device_get([part.floor for part in snapshot if part is not None])
+    return all(floor[0] <= position for floor in floors)
 
 
 class Session:
@@ -22,12 +33,15 @@ class Session:
         self.context = context
         self.programs = Programs(speculator, context, stop_count, format, device)
         # Where dead rows are computed too, a CPU is better off with little padding.
-        self.chunk = min(context, 64 if speculator.target.ops.tile and device.platform == "cpu" else 256)
+        self.chunk = min(context, 64 if speculator.target.ops.tile and device.platform == "cpu" else WIDEST_PASS)
         self.runs_ahead = device.platform != "cpu"
         self._device, self._stop_count = device, stop_count
         self._state: State | None = None
         self._tokens: list[int] = []
         self._cached = 0  # How many of `_tokens` the target has read.
+        # Rings and recurrent states can go back only a little, so they are also kept as the last prompt left them.
+        self._saved: Snapshot | None = None
+        self._saved_length = 0  # How many of `_tokens` that copy agrees with.
 
     def allocate(self) -> State:
         if self._state is None:
@@ -54,6 +68,7 @@ class Session:
         limit = min(self._cached, len(tokens) - 1)  # The last token is read again, for its logits.
         differences = np.flatnonzero(np.array(self._tokens[:limit]) != np.array(tokens[:limit]))
         self._cached = int(differences[0]) if len(differences) else limit
+        state = self._rewind(state)
         self._tokens = list(tokens)
         padded = np.zeros((1, self.context), np.int32)
         padded[0, : len(tokens)] = tokens
@@ -71,6 +86,7 @@ class Session:
         token = int(np.asarray(token)[0])
         if stop == len(self._tokens):
             self._tokens.append(token)
+        self._save()
         return token
 
     def collect(self, k: int, result: jax.Array) -> Report:
@@ -87,3 +103,21 @@ class Session:
         return np.concatenate(
             [np.asarray(self.call("score", width, np.array([span], np.int32)))[: span[2]] for span in spans]
         )
+
+    def _save(self) -> None:
+        snapshot = self.allocate().cache.snapshot()
+        if any(snapshot):
+            self._saved = None  # Freed first, so that there are never two.
+            self._saved, self._saved_length = _copy(snapshot), self._cached
+
+    def _rewind(self, state: State) -> State:
+        """Lowers `_cached` to where the live cache, or else the saved one, can continue."""
+        self._saved_length = min(self._saved_length, self._cached)
+        if self._cached == 0 or _reaches(state.cache.snapshot(), self._cached):
+            return state
+        saved, self._saved, self._cached = self._saved, None, 0
+        if saved is None or not _reaches(saved, self._saved_length):
+            return state
+        self._state = state = state._replace(cache=state.cache.restore(saved))
+        self._cached = self._saved_length
+        return state

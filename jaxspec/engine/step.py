@@ -141,4 +141,5 @@ def _commit(speculator: Speculator, state: State, kept: Rows, taps: tuple[Stream
         drafter.observe(own, state.texts, Pass(kept, tuple(streams[boundary] for boundary in drafter.taps), is_prompt))
         for drafter, own in zip(speculator.drafters, state.drafters, strict=True)
     )
-    return State(state.texts, state.cache.commit(kept), drafters)
+    # A prompt's end stays open, since the next turn's chat template may spell it differently.
+    return State(state.texts, state.cache if is_prompt else state.cache.commit(kept), drafters)

@@ -2,13 +2,15 @@
 
 import dataclasses
 
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxspec.models.errors import InputError
-from jaxspec.models.layers.linear import Linear
+from jaxspec.models.layers.linear import Linear, Normalization, parameter, value_of
 from jaxspec.models.ops.interface import Heads, HeadWeights, Norm, Pages, Rows
 from jaxspec.models.settings import Settings
+from jaxspec.models.weights import Weights
 
 MAX_HEAD_SIZE = 512
 
@@ -23,8 +25,19 @@ def checked_heads(settings: Settings, queries: int, kv: int, size: int) -> Heads
 
 
 class SelfAttention(nnx.Module):
-    def __init__(self, heads: Heads, qkv: Linear, output: Linear) -> None:
-        self.heads, self.qkv, self.output = heads, qkv, output
+    """`norms` are those of the queries and of the keys. The sigmoid of `gate` scales what attention returns."""
+
+    def __init__(
+        self,
+        heads: Heads,
+        qkv: Linear,
+        output: Linear,
+        norms: tuple[Normalization, Normalization] | None = None,
+        sinks: nnx.Param | None = None,
+        gate: Linear | None = None,
+    ) -> None:
+        self.heads, self.qkv, self.output, self.sinks, self.gate = heads, qkv, output, sinks, gate
+        self.query_norm, self.key_norm = norms or (None, None)
 
     def __call__(
         self,
@@ -36,6 +49,54 @@ class SelfAttention(nnx.Module):
         layer: Int[Array, ""],
     ) -> tuple[Float[Array, "rows width"], Pages]:
         """x + attention(norm(x)), and the cache with these rows written."""
-        qkv = self.qkv(x, rows, norm)
-        attended, pool = self.qkv.ops.attention(qkv, rows, pages, layer, self.heads, turns, HeadWeights())
+        ops, learned = self.qkv.ops, HeadWeights(value_of(self.sinks))
+        if self.query_norm is not None and self.key_norm is not None:
+            learned = HeadWeights(learned.sinks, self.query_norm().scale, self.key_norm().scale, self.key_norm.epsilon)
+        attended, pool = ops.attention(self.qkv(x, rows, norm), rows, pages, layer, self.heads, turns, learned)
+        if self.gate is not None:
+            attended = ops.gate(attended, rows, self.gate(x, rows, norm))
         return self.output(attended, rows, residual=x), dataclasses.replace(pages, pool=pool)
+
+
+def read_attention(
+    weights: Weights,
+    width: int,
+    heads: Heads,
+    interleaved: bool = False,
+    *,
+    norms: tuple[Normalization, Normalization] | None = None,
+    sinks: bool = False,
+    gated: bool = False,
+) -> SelfAttention:
+    """`interleaved` says that each head's RoPE pairs are neighbouring rows, as in a GGUF of Llama.
+
+    Where `gated`, each head's queries are followed by as many rows for its gate.
+    """
+    inner, keys = heads.queries * heads.size, heads.kv * heads.size
+    sizes = {"q_proj": inner * (1 + gated), "k_proj": keys, "v_proj": keys}
+    matrices = weights.matrices(sizes, width, joined="qkv_proj")
+    bias = None
+    if weights.has("qkv_proj.bias"):
+        bias = weights.values("qkv_proj.bias", sum(sizes.values()))
+    elif weights.has("q_proj.bias"):
+        bias = np.concatenate([weights.values(f"{name}.bias", size) for name, size in sizes.items()])
+
+    orders, gate = [np.arange(size) for size in sizes.values()], None
+    if gated:
+        orders[0], gate_rows = orders[0].reshape(-1, 2, heads.size).swapaxes(0, 1).reshape(2, -1)
+        gate_bias = None if bias is None else bias[gate_rows]
+        gate = Linear(weights, [matrices[0].take(gate_rows)], gate_bias, label="qkv")
+        matrices[0] = matrices[0].take(orders[0])
+    if interleaved:
+        orders[:2] = [order.reshape(-1, heads.size // 2, 2).swapaxes(1, 2).reshape(-1) for order in orders[:2]]
+        matrices[:2] = [matrices[0].take(orders[0]), matrices[1].take(orders[1])]
+    if bias is not None:
+        bias = bias[np.concatenate([orders[0], sizes["q_proj"] + orders[1], sizes["q_proj"] + keys + orders[2]])]
+    return SelfAttention(
+        heads,
+        Linear(weights, matrices, bias, label="qkv"),
+        Linear.named(weights, inner, {"o_proj": width}, weights.has("o_proj.bias"), label="attention output"),
+        norms,
+        parameter(weights, weights.values("sinks", heads.queries) if sinks else None),
+        gate,
+    )

@@ -26,8 +26,9 @@ def value_of(parameter: nnx.Param | None) -> Array | None:
 class Normalization(nnx.Module):
     """An RMS norm, or a layer norm with a bias where `centered`. Calling it gives what the ops take."""
 
-    def __init__(self, weights: Weights, size: int, epsilon: float, centered: bool = False) -> None:
-        self.scale = nnx.Param(weights.array(weights.values("weight", size)))
+    def __init__(self, weights: Weights, size: int, epsilon: float, centered: bool = False, offset: float = 0) -> None:
+        """`offset` is added to the stored scale."""
+        self.scale = nnx.Param(weights.array(weights.values("weight", size) + offset))
         self.bias = parameter(weights, weights.values("bias", size) if centered else None)
         self.epsilon, self.centered = epsilon, centered
 

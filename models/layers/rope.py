@@ -17,6 +17,7 @@ def _llama3_divisors(scaling: Settings, frequencies: np.ndarray) -> np.ndarray:
 
 def _yarn(scaling: Settings, frequencies: np.ndarray, base: float, context: int) -> Rope:
     scaling.require("mscale", None)
+    scaling.require("attn_factor", 1)
     pairs, factor = len(frequencies), scaling.number("factor")
     original = scaling.size("original_max_position_embeddings", context)
     low, high = (

@@ -146,6 +146,56 @@ class Pages:
     format: CacheFormat = static()
 
 
+@dataclasses.dataclass(frozen=True)
+class Routing:
+    """A row runs the `chosen` experts with the best scores, weighted by the softmax or the sigmoid of their logits."""
+
+    experts: int
+    chosen: int
+    sigmoid: bool = False
+    renormalize: bool = True  # Whether a row's weights are scaled to sum to 1.
+
+
+class Experts(NamedTuple):
+    """Each stack is one matrix of all experts, one below the other, each padded to `Ops.row_multiple` outputs."""
+
+    gate: Packed
+    up: Packed
+    down: Packed
+    up_bias: Float[Array, "experts 2*inner"] | None = None  # The gate's, then up's.
+    down_bias: Float[Array, "experts width"] | None = None
+    choice_bias: Float[Array, " experts"] | None = None  # Added to the sigmoids for the choice, not for the weights.
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaHeads:
+    keys: int  # There are as many query heads.
+    values: int
+    key_size: int
+    value_size: int
+    taps: int  # Positions that the convolution sees.
+    tiled: bool = False  # Value head m reads key head m % keys; otherwise m // (values // keys).
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: all queries, all keys, then all values."""
+        return 2 * self.keys * self.key_size + self.values * self.value_size
+
+
+class DeltaWeights(NamedTuple):
+    convolution: Float[Array, "taps channels"]
+    decay: Float[Array, "2 value_heads"]  # A state decays by exp(decay[0] * softplus(input + decay[1])).
+    norm: Float[Array, " value_size"]
+    epsilon: float
+
+
+class DeltaMemory(NamedTuple):
+    """The journal holds position p's channels, strengths and decays, as they came in, at row p % its length."""
+
+    state: Float[Array, "layers slots value_heads ..."]  # In the backend's own layout.
+    journal: Float[Array, "layers slots positions channels+2*value_heads"]
+
+
 SamplerSettings = UInt32[Array, "slots 8"]
 
 
@@ -166,6 +216,7 @@ class Ops(abc.ABC):
     # Rows a span that a round always runs with, to keep a row's result independent of the others.
     # None where the kernels see to that themselves, and skip dead rows.
     tile: ClassVar[int | None]
+    row_multiple: ClassVar[int] = 1  # A packed matrix can be cut only at multiples of so many outputs.
 
     @abc.abstractmethod
     def pack(self, matrix: Matrix) -> Packed:
@@ -211,6 +262,50 @@ class Ops(abc.ABC):
         weights: HeadWeights,
     ) -> tuple[Float[Array, "rows queries*size"], Pool]:
         """Writes the rows' keys and values, then attends to what the cache holds, as the cache has rounded it."""
+
+    @abc.abstractmethod
+    def gate(
+        self, x: Float[Array, "rows width"], rows: Rows, logits: Float[Array, "rows width"]
+    ) -> Float[Array, "rows width"]:
+        """x * sigmoid(logits)"""
+
+    @abc.abstractmethod
+    def experts(
+        self,
+        x: Float[Array, "rows width"],
+        rows: Rows,
+        norm: Norm,
+        logits: Float[Array, "rows logits"],
+        experts: Experts,
+        routing: Routing,
+        activation: Activation,
+        shared: Float[Array, "rows width"] | None = None,
+    ) -> Float[Array, "rows width"]:
+        """x + the weighted sum of each row's chosen gated MLPs on norm(x). Experts that no live row chose are not read.
+
+        With `shared`, the logits have one more column, and its sigmoid times `shared` is added too.
+        """
+
+    @abc.abstractmethod
+    def new_delta_state(self, layers: int, slots: int, heads: DeltaHeads) -> Array: ...
+
+    @abc.abstractmethod
+    def delta_rule(
+        self,
+        x: Float[Array, "rows features"],
+        rows: Rows,
+        memory: DeltaMemory,
+        advance: Int[Array, "spans 2"],
+        layer: Int[Array, ""],
+        heads: DeltaHeads,
+        weights: DeltaWeights,
+    ) -> tuple[Float[Array, "rows value_heads*value_size"], DeltaMemory]:
+        """Gated DeltaNet's convolution, recurrence and gated norm. `x` has channels, gates, strengths, then decays.
+
+        A span's stored state covers the positions below advance[0], and counts as zero if there are none. The op
+        replays the journal from there to the span's start, runs the rows and journals them. It stores the state
+        that covers the positions below advance[1], which lies from advance[0] to the span's end.
+        """
 
     @abc.abstractmethod
     def fwht(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:

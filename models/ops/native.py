@@ -18,6 +18,10 @@ from jaxspec.models.ops.interface import (
     PAGE_TOKENS,
     Activation,
     CacheFormat,
+    DeltaHeads,
+    DeltaMemory,
+    DeltaWeights,
+    Experts,
     Heads,
     HeadWeights,
     Norm,
@@ -26,10 +30,12 @@ from jaxspec.models.ops.interface import (
     Pages,
     Pool,
     Rope,
+    Routing,
     Rows,
 )
 
 _PANEL = 32
+_STRIP = 32  # Values of a DeltaNet head whose state lies together.
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
@@ -57,6 +63,7 @@ def _call(
 class NativeOps(Ops):
     name = "native"
     tile = None
+    row_multiple = _PANEL
 
     def pack(self, matrix: Matrix) -> Packed:
         shape = (matrix.rows + -matrix.rows % _PANEL, matrix.row_bytes)
@@ -147,6 +154,72 @@ class NativeOps(Ops):
             cache_type=list(CACHE_BLOCK_BYTES).index(pages.format.type),
             rotations=list(pages.format.rotations(heads.size)),
         )
+
+    def gate(self, x: Array, rows: Rows, logits: Array) -> Array:
+        return _call("gate", _floats(*x.shape), rows.spans, x, logits)
+
+    def experts(
+        self,
+        x: Array,
+        rows: Rows,
+        norm: Norm,
+        logits: Array,
+        experts: Experts,
+        routing: Routing,
+        activation: Activation,
+        shared: Array | None = None,
+    ) -> Array:
+        stacks = (experts.gate, experts.up, experts.down)
+        return _call(
+            "experts",
+            _floats(*x.shape),
+            rows.spans,
+            x,
+            logits,
+            *(stack.arrays[0] for stack in stacks),
+            optional=(norm.scale, norm.bias, shared, experts.up_bias, experts.down_bias, experts.choice_bias),
+            types=[cpu_kernels.weight_types().index(stack.type) for stack in stacks],
+            count=routing.experts,
+            inner=experts.down.inputs,
+            chosen=routing.chosen,
+            sigmoid=routing.sigmoid,
+            renormalize=routing.renormalize,
+            activation=ACTIVATIONS.index(activation),
+            epsilon=norm.epsilon,
+            centered=norm.centered,
+        )
+
+    def new_delta_state(self, layers: int, slots: int, heads: DeltaHeads) -> Array:
+        strips = -(-heads.value_size // _STRIP)
+        return _call("reserve", _floats(layers, slots, heads.values, strips, heads.key_size, _STRIP))
+
+    def delta_rule(
+        self,
+        x: Array,
+        rows: Rows,
+        memory: DeltaMemory,
+        advance: Array,
+        layer: Array,
+        heads: DeltaHeads,
+        weights: DeltaWeights,
+    ) -> tuple[Array, DeltaMemory]:
+        y, *written = _call(
+            "delta_rule",
+            (_floats(rows.size, heads.values * heads.value_size), *(_floats(*part.shape) for part in memory)),
+            rows.spans,
+            x,
+            *memory,
+            advance,
+            layer,
+            weights.convolution,
+            weights.decay,
+            weights.norm,
+            aliases={2: 1, 3: 2},
+            key_heads=heads.keys,
+            tiled=heads.tiled,
+            epsilon=weights.epsilon,
+        )
+        return y, DeltaMemory(*written)
 
     def fwht(self, x: Array) -> Array:
         return _call("fwht", _floats(*x.shape), x.astype(jnp.float32)).astype(x.dtype)

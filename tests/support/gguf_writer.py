@@ -10,30 +10,41 @@ import numpy as np
 from gguf import GGMLQuantizationType, TokenType
 from safetensors import safe_open
 
+from tests.support.gguf_families import add_family_dimensions, family_tensors, join_tensors
+
 ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
     "mistral": gguf.MODEL_ARCH.LLAMA,
     "qwen2": gguf.MODEL_ARCH.QWEN2,
     "gpt2": gguf.MODEL_ARCH.GPT2,
+    "mixtral": gguf.MODEL_ARCH.LLAMA,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
+    "qwen3_5_text": gguf.MODEL_ARCH.QWEN35,
+    "qwen3_5_moe_text": gguf.MODEL_ARCH.QWEN35MOE,
+    "gpt_oss": gguf.MODEL_ARCH.GPT_OSS,
+    "minimax_m2": gguf.MODEL_ARCH.MINIMAXM2,
 }
+ALWAYS_F32 = (".bias", "position_embd.weight", "ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", "ssm_conv1d.weight")
 BUFFER_SUFFIXES = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
 GPT2_TRANSPOSED_SUFFIXES = (".c_attn.weight", ".c_proj.weight", ".c_fc.weight")
 
 
-def write_gguf(hf_folder, out_path, type="F16", tensors_per_split=0):
+def write_gguf(hf_folder, out_path, type="F16", tensors_per_split=0, joined=None):
     """Converts the folder and returns the path of the file, or of the first one of a split.
 
     Matrices are stored as `type`, or as F16 where their rows do not hold whole blocks of it. With `tensors_per_split`
-    the files are named `NAME-00001-of-0000N.gguf`.
+    the files are named `NAME-00001-of-0000N.gguf`. `joined` is one of the tables in gguf_families.py.
     """
     folder = Path(hf_folder)
     config = read_json(folder / "config.json")
     matrix_type = GGMLQuantizationType[type.upper()]
     writer = start_gguf(out_path, config, type, tensors_per_split)
     add_tokenizer(writer, folder, config)
-    for name, values in converted_tensors(folder, config):
+    tensors = converted_tensors(folder, config)
+    for name, values in join_tensors(dict(tensors), joined).items() if joined else tensors:
         stored = stored_type(name, values, matrix_type)
-        writer.add_tensor(name, gguf.quants.quantize(values, stored), raw_dtype=stored)
+        writer.add_tensor(name, gguf.quants.quantize(np.ascontiguousarray(values), stored), raw_dtype=stored)
     return finish_gguf(writer)
 
 
@@ -76,21 +87,27 @@ def add_llama_dimensions(writer, config):
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
+    if "intermediate_size" in config:
+        writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config.get("num_key_value_heads") or config["num_attention_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     rope = rope_settings(config)
     writer.add_rope_freq_base(rope["rope_theta"])
-    if rope["rope_type"] == "linear":
-        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+    if rope["rope_type"] in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
         writer.add_rope_scaling_factor(rope["factor"])
+    if rope["rope_type"] == "yarn":
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+        if rope.get("truncate", True):  # Published files of GPT-OSS, which does not truncate, lack the key.
+            writer.add_bool(f"{writer.arch}.rope.scaling.yarn_truncate", True)
     if config.get("head_dim"):
         writer.add_key_length(config["head_dim"])
         writer.add_value_length(config["head_dim"])
     if writer.arch == "llama":
         writer.add_vocab_size(config["vocab_size"])
         writer.add_rope_dimension_count(head_size(config))
+    add_family_dimensions(writer, config, head_size(config), rope)
 
 
 def head_size(config):
@@ -101,7 +118,7 @@ def rope_settings(config):
     """Transformers 5 keeps these under `rope_parameters`; earlier versions in `rope_theta` and `rope_scaling`."""
     stated = config.get("rope_parameters") or config.get("rope_scaling") or {}
     rope = {"rope_theta": config.get("rope_theta", 10000.0), "rope_type": stated.get("type", "default"), **stated}
-    if rope["rope_type"] not in ("default", "linear", "llama3"):
+    if rope["rope_type"] not in ("default", "linear", "llama3", "yarn"):
         raise ValueError(f"cannot write RoPE scaling of type {rope['rope_type']}")
     return rope
 
@@ -121,20 +138,23 @@ def converted_tensors(folder, config):
     names = gguf.get_tensor_name_map(architecture, config["n_layer" if is_gpt2 else "num_hidden_layers"])
     if is_llama and rope_settings(config)["rope_type"] == "llama3":
         yield "rope_freqs.weight", llama3_frequency_divisors(config)
+    for name, values in family_tensors(stored_tensors(folder), gguf.MODEL_ARCH_NAMES[architecture], config):
+        if is_gpt2 and name.endswith(GPT2_TRANSPOSED_SUFFIXES):
+            values = values.T
+        if is_llama and re.search(r"\.[qk]_proj\.", name):
+            values = interleave_head_halves(values, head_size(config))
+        gguf_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        if gguf_name is None:
+            raise ValueError(f"{name} has no name in GGUF")
+        yield gguf_name, values
+
+
+def stored_tensors(folder):
     for shard in sorted(folder.glob("model*.safetensors")):
         with safe_open(shard, framework="numpy") as tensors:
             for name in tensors.keys():  # noqa: SIM118  (not a dict)
-                if name.endswith(BUFFER_SUFFIXES):
-                    continue
-                values = tensors.get_tensor(name).astype(np.float32)
-                if is_gpt2 and name.endswith(GPT2_TRANSPOSED_SUFFIXES):
-                    values = np.ascontiguousarray(values.T)
-                if is_llama and re.search(r"\.[qk]_proj\.", name):
-                    values = interleave_head_halves(values, head_size(config))
-                gguf_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
-                if gguf_name is None:
-                    raise ValueError(f"{name} has no name in GGUF")
-                yield gguf_name, values
+                if not name.endswith(BUFFER_SUFFIXES):
+                    yield name, tensors.get_tensor(name).astype(np.float32)
 
 
 def interleave_head_halves(values, size):
@@ -143,7 +163,7 @@ def interleave_head_halves(values, size):
 
 
 def stored_type(name, values, matrix_type):
-    if values.ndim == 1 or name == "position_embd.weight":
+    if values.ndim == 1 or name.endswith(ALWAYS_F32):
         return GGMLQuantizationType.F32
     block_size, _ = gguf.GGML_QUANT_SIZES[matrix_type]
     return GGMLQuantizationType.F16 if values.shape[-1] % block_size else matrix_type

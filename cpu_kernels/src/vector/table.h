@@ -5,6 +5,7 @@
 #include "math.h"
 // The rest builds on math.h.
 #include "cache.h"
+#include "delta_rule.h"
 #include "elementwise.h"
 #include "float_matmul.h"
 #include "fwht.h"
@@ -36,7 +37,7 @@ constexpr Kernels make_table(const char* name) {
           {JAXSPEC_WEIGHT_TYPES(JAXSPEC_MATMUL)},
           {cache_kernels<CacheType::kF32>(), cache_kernels<CacheType::kF16>(), cache_kernels<CacheType::kQ8>(),
            cache_kernels<CacheType::kQ4>()},
-          normalize, activate, add_scaled, rotate, fwht, maximum, mass_above, race, to_half, read_all};
+          normalize, activate, add_scaled, rotate, fwht, convolve, gate, recur, maximum, mass_above, race, to_half, read_all};
 #undef JAXSPEC_MATMUL
 }
 

@@ -15,6 +15,10 @@ from jaxspec.models.ops.interface import (
     GATED,
     Activation,
     CacheFormat,
+    DeltaHeads,
+    DeltaMemory,
+    DeltaWeights,
+    Experts,
     Heads,
     HeadWeights,
     Norm,
@@ -23,10 +27,12 @@ from jaxspec.models.ops.interface import (
     Pages,
     Pool,
     Rope,
+    Routing,
     Rows,
 )
-from jaxspec.models.ops.portable import attention, hadamard, pool, sampling
+from jaxspec.models.ops.portable import attention, delta_rule, hadamard, pool, sampling
 from jaxspec.models.ops.portable.dequantize import dequantize
+from jaxspec.models.ops.portable.experts import Blocks, route, sort_into_blocks
 
 _FLOAT_DTYPES = {"F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
 _WIDENED_VALUES = 8 << 20  # A matmul holds at most this many weights as float32 at a time.
@@ -88,7 +94,9 @@ class PortableOps(Ops):
         def add_piece(i: Array, y: Array) -> Array:  # Both slices clamp alike, so the last piece overlaps.
             return jax.lax.dynamic_update_slice_in_dim(y, product(i * step), i * step, axis=1)
 
-        return product(0) if pieces == 1 else jax.lax.fori_loop(0, pieces, add_piece, jnp.zeros((len(x), weight.outputs)))
+        return (
+            product(0) if pieces == 1 else jax.lax.fori_loop(0, pieces, add_piece, jnp.zeros((len(x), weight.outputs)))
+        )
 
     def linear(
         self,
@@ -115,13 +123,22 @@ class PortableOps(Ops):
     def new_pool(self, layers: int, pages: int, heads: Heads, format: CacheFormat) -> Pool:
         return pool.new_pool(layers, pages, heads, format)
 
-    def attend(self, queries: Array, rows: Rows, pages: Pages, layer: Array, heads: Heads, sinks: Array | None) -> Array:
+    def attend(
+        self, queries: Array, rows: Rows, pages: Pages, layer: Array, heads: Heads, sinks: Array | None
+    ) -> Array:
         """Scaled queries [spans, width, kv_heads, group, size] against a pool that already holds their own rows."""
         return attention.attend(queries, rows, pages, layer, heads, sinks)
 
     @functools.partial(jax.named_call, name="attention")
     def attention(
-        self, qkv: Array, rows: Rows, pages: Pages, layer: Array, heads: Heads, turns: Array | None, weights: HeadWeights
+        self,
+        qkv: Array,
+        rows: Rows,
+        pages: Pages,
+        layer: Array,
+        heads: Heads,
+        turns: Array | None,
+        weights: HeadWeights,
     ) -> tuple[Array, Pool]:
         key_block, value_block = pages.format.rotations(heads.size)
 
@@ -140,6 +157,69 @@ class PortableOps(Ops):
         queries = q.reshape(-1, rows.width, heads.kv, heads.queries // heads.kv, heads.size)
         output = self.attend(queries, rows, dataclasses.replace(pages, pool=written), layer, heads, weights.sinks)
         return rotate(output, value_block).reshape(rows.size, -1), written
+
+    def gate(self, x: Array, rows: Rows, logits: Array) -> Array:
+        return x * jax.nn.sigmoid(logits)
+
+    def cut(self, weight: Packed, first: Array, outputs: int) -> Packed:
+        """So many of a matrix's outputs, still packed."""
+        arrays = (jax.lax.dynamic_slice_in_dim(weight.arrays[0], first, outputs),)
+        return Packed(arrays, weight.type, outputs, weight.inputs)
+
+    def expert_matmul(self, x: Array, stack: Packed, blocks: Blocks, stride: int) -> Array:
+        """Each filled block of x [blocks, rows, inputs] times its expert, which has `stride` outputs of the stack."""
+
+        def add_block(i: Array, y: Array) -> Array:
+            return y.at[i].set(self.matmul(x[i], self.cut(stack, blocks.expert[i] * stride, stride)))
+
+        return jax.lax.fori_loop(0, blocks.count, add_block, jnp.zeros((*x.shape[:2], stride)))
+
+    @functools.partial(jax.named_call, name="experts")
+    def experts(
+        self,
+        x: Array,
+        rows: Rows,
+        norm: Norm,
+        logits: Array,
+        experts: Experts,
+        routing: Routing,
+        activation: Activation,
+        shared: Array | None = None,
+    ) -> Array:
+        chosen, weights = route(logits[:, : routing.experts], routing, experts.choice_bias)
+        blocks, places = sort_into_blocks(chosen, rows.live.reshape(-1), routing.experts)
+
+        def project(inputs: Array, stacks: tuple[Packed, ...], outputs: int, bias: Array | None) -> Array:
+            products = [self.expert_matmul(inputs, stack, blocks, stack.outputs // routing.experts) for stack in stacks]
+            y = jnp.concatenate([product[:, :, :outputs] for product in products], axis=2)
+            return y if bias is None else y + bias[blocks.expert, None]
+
+        inputs, width = self.norm(x, rows, norm)[blocks.rows], x.shape[1]
+        hidden = activate(project(inputs, (experts.gate, experts.up), experts.down.inputs, experts.up_bias), activation)
+        results = project(hidden, (experts.down,), width, experts.down_bias).reshape(-1, width)
+        for rank in range(routing.chosen):
+            x = x + weights[:, rank, None] * jnp.take(results, places[:, rank], axis=0, mode="clip")
+        return x if shared is None else x + shared * jax.nn.sigmoid(logits[:, routing.experts :])
+
+    def new_delta_state(self, layers: int, slots: int, heads: DeltaHeads) -> Array:
+        return jnp.zeros((layers, slots, heads.values, heads.key_size, heads.value_size))
+
+    @functools.partial(jax.named_call, name="delta rule")
+    def delta_rule(
+        self,
+        x: Array,
+        rows: Rows,
+        memory: DeltaMemory,
+        advance: Array,
+        layer: Array,
+        heads: DeltaHeads,
+        weights: DeltaWeights,
+    ) -> tuple[Array, DeltaMemory]:
+        channels, gates, scalars = jnp.split(x, [heads.channels, x.shape[1] - 2 * heads.values], axis=1)
+        entries = jnp.concatenate([channels, scalars], axis=1).reshape(len(rows.spans), rows.width, -1)
+        read, memory = delta_rule.recur(entries, rows, memory, advance, layer, heads, weights)
+        normed = normalize(read, Norm(weights.norm, None, weights.epsilon, False))
+        return normed.reshape(gates.shape) * jax.nn.silu(gates), memory
 
     def fwht(self, x: Array) -> Array:
         return hadamard.fwht(x)

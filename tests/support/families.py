@@ -1,0 +1,90 @@
+"""One small checkpoint for each family with experts, a window or DeltaNet, written once for a whole run."""
+
+import atexit
+import functools
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from tests.support.checkpoints import VOCABULARY_SIZE, reference_model, write_checkpoint
+
+IDS = np.random.default_rng(0).integers(VOCABULARY_SIZE, size=107).tolist()
+
+_ODD = {"hidden_size": 72, "intermediate_size": 37, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 24}
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3}
+_QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 21}
+_HALF_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 256}
+# Three value heads to each of two key heads: a square grid would hide an inverted order.
+_DELTA_NET = _HALF_ROPE | {
+    "num_hidden_layers": 4,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 20,
+}
+FAMILIES = {
+    "mixtral": _EXPERTS,
+    "qwen3": {},
+    "qwen3_moe": _QWEN_EXPERTS | {"norm_topk_prob": True},
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 27},
+    "gpt_oss": _EXPERTS | {"num_hidden_layers": 3, "sliding_window": 8, "rope_parameters": YARN | {"truncate": False}},
+    "minimax_m2": _EXPERTS | _HALF_ROPE,
+}
+
+
+def edit_tensors(folder, edit):
+    """`edit` maps a dictionary of arrays to another."""
+    path = Path(folder) / "model.safetensors"
+    tensors = {name: np.ascontiguousarray(values) for name, values in edit(load_file(path)).items()}
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+def edit_config(folder, **changes):
+    path = Path(folder) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def write_family(folder, family, seed=0, **settings):
+    random = np.random.default_rng(seed)
+
+    def sharpened(name, values):
+        if name.endswith("A_log"):  # Some heads must remember for long, or a wrong state would soon fade.
+            return random.permutation(np.linspace(-6, 0, len(values), dtype=np.float32))
+        if name.endswith("e_score_correction_bias"):  # A buffer, which starts at zero.
+            return 0.2 * random.standard_normal(values.shape, np.float32)
+        if family == "gpt_oss" and name.endswith("gate_up_proj"):  # Large enough to reach SwiGLU's limits.
+            return 4 * values
+        return values / 16 if family == "gpt_oss" and name.endswith("down_proj") else values
+
+    write_checkpoint(folder, family, seed=seed, **_ODD | FAMILIES[family] | settings)
+    edit_tensors(folder, lambda tensors: {name: sharpened(name, values) for name, values in tensors.items()})
+    return Path(folder)
+
+
+@functools.cache
+def family_folder(family):
+    """Shared, so copy it before a change."""
+    folder = tempfile.mkdtemp(prefix=f"{family}-")
+    atexit.register(shutil.rmtree, folder)
+    return write_family(folder, family)
+
+
+def transformers_logits(folder, token_ids=IDS):
+    import torch
+
+    model = reference_model(folder)
+    model.set_experts_implementation("eager")  # The default takes no odd sizes.
+    with torch.no_grad():
+        return model(torch.tensor([token_ids])).logits[0].numpy()
+
+
+@functools.cache
+def family_logits(family):
+    return transformers_logits(family_folder(family))
