@@ -90,7 +90,7 @@ class Settings:
 
     def section(self, *keys: str) -> "Settings":
         """The first of these nested tables that is there, or an empty one."""
-        table = next((self._values[key] for key in keys if self._values.get(key)), {})
+        table: Any = next((self._values[key] for key in keys if self._values.get(key)), {})
         if not isinstance(table, Mapping):
             raise self.invalid(keys[0], "a table of settings")
         return Settings(table, self.source)

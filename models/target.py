@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxspec.models.cache import Cache, kind_of
 from jaxspec.models.layers.linear import Embedding, Normalization, PackedMatrix
+from jaxspec.models.layers.mixture import Mixture
 from jaxspec.models.ops.interface import CacheFormat, Heads, Ops, Rope, Rows
 from jaxspec.models.settings import Settings
 from jaxspec.models.weights import Weights
@@ -49,6 +50,11 @@ class Target(nnx.Module):
     @property
     def vocabulary_size(self) -> int:
         return self.embedding.table.outputs
+
+    @property
+    def has_experts(self) -> bool:
+        """Then a pass costs more with each live row on every backend, since it reads more experts."""
+        return any(isinstance(getattr(block, "mlp", None), Mixture) for block in self.blocks)
 
     def read_head(self, weights: Weights, tied: bool) -> PackedMatrix | None:
         if tied:

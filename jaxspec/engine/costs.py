@@ -50,8 +50,9 @@ def _measure(session: Session, speculator: Speculator, k: int) -> Costs:
     """Times real rounds. Each figure is the least of several sweeps, since other work only ever adds time."""
     drafters = range(len(speculator.drafters))
     costly = [i for i in drafters if speculator.drafters[i].costly]
-    # On a backend that pads its rounds, the number of live rows changes nothing.
-    counts = [k] if speculator.target.ops.tile else sorted({min(count, k) for count in _DRAFT_COUNTS})
+    # On a backend that pads its rounds, the number of live rows changes only how many experts are read.
+    is_flat = speculator.target.ops.tile and not speculator.target.has_experts
+    counts = [k] if is_flat else sorted({min(count, k) for count in _DRAFT_COUNTS})
     prompt = [
         i * 97 % speculator.target.vocabulary_size for i in range(max(1, min(_PROMPT_TOKENS, session.context // 4)))
     ]

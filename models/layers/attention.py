@@ -37,7 +37,8 @@ class SelfAttention(nnx.Module):
         gate: Linear | None = None,
     ) -> None:
         self.heads, self.qkv, self.output, self.sinks, self.gate = heads, qkv, output, sinks, gate
-        self.query_norm, self.key_norm = norms or (None, None)
+        self.query_norm = norms[0] if norms else None
+        self.key_norm = norms[1] if norms else None
 
     def __call__(
         self,

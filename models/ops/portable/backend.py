@@ -172,7 +172,7 @@ class PortableOps(Ops):
         def add_block(i: Array, y: Array) -> Array:
             return y.at[i].set(self.matmul(x[i], self.cut(stack, blocks.expert[i] * stride, stride)))
 
-        return jax.lax.fori_loop(0, blocks.count, add_block, jnp.zeros((*x.shape[:2], stride)))
+        return jax.lax.fori_loop(0, blocks.filled, add_block, jnp.zeros((*x.shape[:2], stride)))
 
     @functools.partial(jax.named_call, name="experts")
     def experts(

@@ -12,11 +12,11 @@ _LEAST_BLOCK = 16
 
 
 class Blocks(NamedTuple):
-    """Only the first `count` blocks hold anything. An expert's blocks are neighbours."""
+    """Only the first `filled` blocks hold anything. An expert's blocks are neighbours."""
 
     rows: Int[Array, "blocks block"]  # The row of the pass that fills each place.
     expert: Int[Array, " blocks"]
-    count: Int[Array, ""]
+    filled: Int[Array, ""]
 
 
 def route(
