@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     arguments = parser.parse_args(argv)
 
-    notices.addHandler(logging.StreamHandler())
+    notices.handlers = [logging.StreamHandler()]
     notices.setLevel(logging.INFO)
     notices.propagate = False
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
@@ -35,10 +35,20 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         print(f"jaxspec: {error}", file=sys.stderr)
         sys.exit(2)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would fail again.
+        _discard_output()
+    except OSError as error:  # Such as a full disk.
+        print(f"jaxspec: {error}", file=sys.stderr, flush=True)
+        _discard_output()
+        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
     sys.exit(0)
+
+
+def _discard_output() -> None:
+    """Or the flush at exit would fail again."""
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def run_as(command: str) -> NoReturn:

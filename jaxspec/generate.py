@@ -60,10 +60,10 @@ def _requests(arguments: argparse.Namespace) -> list[tuple[Messages, Any]] | Non
         from jaxspec.text.prompts import read_prompts
 
         return [(prompt.messages, prompt.tools) for prompt in read_prompts(arguments.prompts)]
-    if arguments.prompt is None and sys.stdin.isatty():
-        return None
     text = arguments.prompt
-    if text in (None, "-"):
+    if text in (None, "-") and sys.stdin:
+        if text is None and sys.stdin.isatty():
+            return None
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)  # type: ignore[union-attr]
         text = sys.stdin.read().removesuffix("\n")
     if not text:
@@ -103,6 +103,24 @@ def _summary(stats: Stats) -> str:
     )
 
 
+def _answer_within_context(
+    answer: Callable[..., None], history: Messages, question: dict[str, Any], said: list[Reply]
+) -> None:
+    """Where the history no longer fits, its older half goes. A question that is refused by itself costs none."""
+    kept = history
+    while True:
+        try:
+            answer([*kept, question], on_part=said.append)
+            break
+        except InputError:
+            if not kept:
+                raise
+            kept = kept[len(kept) - len(kept) // 4 * 2 :]
+    if len(kept) < len(history):
+        print("The context was full, so the oldest turns are forgotten.", file=sys.stderr)
+        history[:] = kept
+
+
 def _chat(answer: Callable[..., None], keeps_history: bool) -> None:
     import readline  # noqa: F401  (gives `input` line editing)
 
@@ -121,9 +139,9 @@ def _chat(answer: Callable[..., None], keeps_history: bool) -> None:
             continue
         said: list[Reply] = []
         try:
-            answer([*history, question], on_part=said.append)
+            _answer_within_context(answer, history, question, said)
         except KeyboardInterrupt:
-            print(flush=True)
+            print("\n(stopped)", file=sys.stderr)
         except InputError as error:
             print(f"jaxspec: {error}", file=sys.stderr)
         if said and keeps_history:

@@ -246,7 +246,12 @@ class Engine:
         self._request += 1
         self._use_threads()
         if not given and min(prompt + wanted, limit) > self._session.context:
-            context = self._fitting_context(prompt + needed, min(limit, 1 << (prompt + wanted - 1).bit_length()))
+            try:
+                context = self._fitting_context(prompt + needed, min(limit, 1 << (prompt + wanted - 1).bit_length()))
+            except InputError:
+                if prompt + needed > self._session.context:
+                    raise
+                return  # No memory for a larger cache, and the present one will do.
             if context > self._session.context:
                 self._open_session(context)
 
@@ -277,6 +282,7 @@ class Engine:
         """What a round's cost depends on."""
         shapes = [leaf.shape for leaf in self._session.programs.weights]
         settings = [self.settings[name] for name in ("backend", "kernels", "threads", "kv_type")]
+        settings.append(min(self._session.context, _LEAST_CONTEXT))  # A tiny context cuts the measured rounds short.
         machine = [platform.node(), platform.machine(), os.cpu_count(), jax.__version__]
         return [shapes, [type(drafter).__name__ for drafter in self._speculator.drafters], settings, machine]
 

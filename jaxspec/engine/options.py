@@ -33,7 +33,8 @@ def require_range(name: str, value: Any, low: float, high: float = math.inf, who
 
 
 def require_draft_tokens(value: int | str) -> None:
-    require_range("draft_tokens", None if value == "auto" else value, 0, MAX_DRAFT_TOKENS, whole=True)
+    if value != "auto" and (not isinstance(value, numbers.Integral) or not 0 <= int(value) <= MAX_DRAFT_TOKENS):
+        raise InputError(f"--draft-tokens is {value!r}. Give auto, or a whole number from 0 to {MAX_DRAFT_TOKENS}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +81,9 @@ class Sampling:
         require_range("min_p", self.min_p, 0, 1)
         require_range("repeat_penalty", self.repeat_penalty, 0.01, 100)
         require_range("seed", self.seed, 0, 2**64 - 1, whole=True)
+        stops = self.stop if isinstance(self.stop, list | tuple) else [self.stop] * (self.stop is not None)
+        if not all(isinstance(text, str) and text for text in stops):
+            raise InputError("A stop string is empty or not text. Give each at least one character.")
 
     def sampler(self, model_defaults: dict[str, float]) -> dict[str, Any]:
         """The values that the sampler runs with."""

@@ -47,7 +47,10 @@ def encode_prompt(
 
 
 def checked_ids(token_ids: Sequence[int], vocabulary_size: int) -> list[int]:
-    ids = np.asarray(token_ids)
+    try:
+        ids = np.asarray(token_ids)
+    except ValueError:  # Lists within the list.
+        ids = np.empty(0)
     if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= vocabulary_size:
         raise InputError(
             f"Token ids must be a list of at least one whole number, each from 0 to {vocabulary_size - 1:,}."

@@ -60,6 +60,8 @@ def _open_draft(name: DraftName, model: ModelSource, tokenizer: Tokenizer, optio
             f"--draft mtp needs a multi-token prediction head, and {model.checkpoint.name} has none that jaxspec "
             "can run. Use --draft auto, or name a smaller model."
         )
+    if isinstance(name, str) and name.isalnum() and not os.path.exists(name):
+        raise InputError(f"--draft is {name!r}. Use auto, none, ngram, mtp, or the path or Hub id of a smaller model.")
     source = open_model(name, "q8_0" if options.draft_precision == "auto" else "none")
     tokenizer.require_same_vocabulary(load_tokenizer(source.checkpoint), source.checkpoint.name)
     return DraftSource(
