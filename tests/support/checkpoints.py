@@ -4,6 +4,7 @@ import functools
 import json
 from pathlib import Path
 
+import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
@@ -92,6 +93,17 @@ def write_checkpoint(folder, family="llama", *, seed=0, dtype="float32", shard_s
     return Path(folder)
 
 
+def write_first_layer(source, folder, vocabulary_size=VOCABULARY_SIZE, **settings):
+    """The Llama in `source` cut down to one layer, which makes a drafter that is often right and often wrong."""
+    model = reference_model(source)
+    del model.model.layers[1:]
+    model.resize_token_embeddings(vocabulary_size, mean_resizing=False)
+    model.config.update({"num_hidden_layers": 1, **settings})
+    model.save_pretrained(folder)
+    write_tokenizer(folder)
+    return Path(folder)
+
+
 def reference_model(source):
     """A folder or a Hub id as transformers runs it, in float32."""
     import torch
@@ -105,3 +117,15 @@ def reference_logits(source, token_ids):
 
     with torch.no_grad():
         return reference_model(source)(torch.tensor([token_ids])).logits[0].numpy()
+
+
+def relative_error(actual, expected):
+    """That of the worst row."""
+    return float(np.max(np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)))
+
+
+def hub_folder(repo):
+    """The local copy of a published model."""
+    from jaxspec.models.checkpoints.hub import fetch
+
+    return fetch(repo, None)

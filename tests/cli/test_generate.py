@@ -1,0 +1,225 @@
+"""`jaxspec generate` and `jaxspec bench`, as a new user meets them."""
+
+import builtins
+import json
+import os
+import re
+import signal
+from pathlib import Path
+
+import pytest
+
+import jaxspec
+from jaxspec.measuring import profile_command, steps_command
+from tests.support.checkpoints import write_checkpoint
+
+SAMPLING = {"seed": 1, "max_tokens": 30, "ignore_eos": True}
+FLAGS = ["--seed", 1, "--max-tokens", 30, "--ignore-eos"]
+CLOSING_LINE = r"\d+ tokens, [\d.]+ a round, [\d.]+ a second; first token in \d+ ms; peak memory \d+ MB \(native\)\n"
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_model):
+    return jaxspec.load(tiny_model, "none")
+
+
+@pytest.fixture
+def generate(command, tiny_model):
+    def run(*arguments, **options):
+        ended = command("generate", "--model", tiny_model, *FLAGS, *arguments, **options)
+        assert ended.status == 0, ended.err
+        return ended
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def endless_model(tmp_path_factory):
+    """Its context takes minutes to fill."""
+    return write_checkpoint(tmp_path_factory.mktemp("endless"), max_position_embeddings=2**18)
+
+
+@pytest.fixture
+def endless(endless_model):
+    return ["-m", "jaxspec.generate", "--model", endless_model, "--context", 2**18, "--draft", "none", "--ignore-eos"]
+
+
+def test_text_on_stdout_and_one_closing_line_on_stderr(generate, engine):
+    _, out, err = generate("Hello")
+    assert out == engine.generate("Hello", **SAMPLING).text + "\n"
+    assert re.fullmatch(rf"(.* \.\.\.\n)*{CLOSING_LINE}", err)
+
+
+def test_json(generate, engine):
+    result = json.loads(generate("Hello", "--json").out)
+    expected = engine.generate("Hello", **SAMPLING)
+    assert (result["text"], result["token_ids"], result["finish_reason"]) == (
+        expected.text,
+        expected.token_ids,
+        "length",
+    )
+    stats = result["stats"]
+    assert (stats["backend"], stats["devices"], stats["prompt_tokens"]) == ("native", 1, expected.stats.prompt_tokens)
+    assert stats["rounds"] + stats["accepted"] == 29 and stats["accepted"] <= stats["drafted"]
+    assert stats["tokens_per_round"] == 29 / stats["rounds"]
+    assert stats["weight_bytes_per_device"] == engine.memory["weights"]
+    for name in ("ttft_ms", "prefill_tok_s", "decode_tok_s", "peak_memory_mb", "compile_ms"):
+        assert stats[name] > 0
+
+
+def test_flags_mirror_the_keyword_arguments(generate, tiny_model):
+    loading = {"quantize": "q4_0", "kv_type": "q8_0", "context": 100, "threads": 1, "draft_tokens": 3}
+    sampling = {
+        "temperature": 1.3,
+        "top_k": 50,
+        "top_p": 0.9,
+        "min_p": 0.02,
+        "repeat_penalty": 1.4,
+        "system": "Be brief.",
+    }
+    flags = [word for name, value in (loading | sampling).items() for word in ("--" + name.replace("_", "-"), value)]
+    result = json.loads(generate("Hello", *flags, "--draft", "ngram", "--draft", tiny_model, "--json").out)
+    expected = jaxspec.load(tiny_model, "none", **loading).generate("Hello", **SAMPLING, **sampling)
+    assert result["token_ids"] == expected.token_ids
+    assert len(result["stats"]["drafted_by_position"]) == 3
+
+
+def test_raw_and_stop(generate, engine):
+    text = engine.generate("Hello", raw=True, **SAMPLING).text
+    stop = re.search("[a-z]", text[5:])[0]
+    assert generate("Hello", "--raw", "--stop", "unsaid", "--stop", stop).out == text.partition(stop)[0] + "\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "data", "prompt"),
+    [
+        ([], "Caf\u00e9\nau lait\n".encode(), "Caf\u00e9\nau lait"),
+        (["-"], b"\xef\xbb\xbfone\r\ntwo\r\n", "one\ntwo"),
+        ([], b"caf\xe9", "caf\ufffd"),
+    ],
+)
+def test_prompt_from_stdin(generate, engine, arguments, data, prompt):
+    assert generate(*arguments, stdin=data).out == engine.generate(prompt, **SAMPLING).text + "\n"
+
+
+def test_prompts_file_gives_one_object_a_line(generate, engine, tmp_path):
+    (tmp_path / "prompts.txt").write_text("One\nTwo\n")
+    lines = generate("--prompts", tmp_path / "prompts.txt", "--json").out.splitlines()
+    assert [json.loads(line)["text"] for line in lines] == [engine.generate(p, **SAMPLING).text for p in ("One", "Two")]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["-c", "import jaxspec"],
+        ["-m", "jaxspec", "--help"],
+        ["-m", "jaxspec.generate", "--help"],
+        ["-m", "jaxspec.bench", "run", "--help"],
+    ],
+)
+def test_import_and_help_load_nothing_heavy(start, arguments):
+    child = start("-X", "importtime", *arguments, text=True)
+    out, err = child.communicate()
+    imported = {line.split("|")[-1].strip().partition(".")[0] for line in err.splitlines()}
+    assert child.returncode == 0 and "jaxspec" in imported and ("usage:" in out or "-c" in arguments)
+    assert not imported & {"jax", "jaxlib", "flax", "numpy", "tokenizers", "huggingface_hub", "jinja2", "rich"}
+
+
+def test_text_streams_and_a_closed_pipe_ends_quietly(start, endless):
+    child = start(*endless, "Hello", variables={"PYTHONIOENCODING": "ascii"})
+    assert len(child.stdout.read(200)) == 200
+    child.stdout.close()
+    assert re.fullmatch(rb"(.* \.\.\.\n)*", child.stderr.read())
+    assert child.wait() == 0
+
+
+def test_ctrl_c_outside_a_chat_ends_quietly(start, endless):
+    child = start(*endless, "Hello")
+    child.stdout.read(200)
+    child.send_signal(signal.SIGINT)
+    assert b"Traceback" not in child.communicate()[1]
+    assert child.returncode == 130
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_full_disk_is_reported(start, tiny_model):
+    with open("/dev/full", "w") as full:
+        child = start("-m", "jaxspec", "generate", "Hello", "--model", tiny_model, *FLAGS, stdout=full, text=True)
+    assert re.fullmatch(r"(.* \.\.\.\n)*jaxspec: .*No space left on device.*\n", child.communicate()[1])
+    assert child.returncode == 1
+
+
+def test_chat_on_a_terminal_survives_ctrl_c(start, endless):
+    ours, theirs = os.openpty()
+    child = start(*endless, stdin=theirs, stdout=theirs, stderr=theirs, variables={"TERM": "dumb"})
+    os.close(theirs)
+
+    def read_until(is_enough):
+        seen = b""
+        while not is_enough(seen):
+            seen += os.read(ours, 4096)
+            assert b"Traceback" not in seen
+
+    read_until(lambda seen: b"Ctrl-D" in seen and seen.endswith(b"> "))
+    for _ in range(2):
+        os.write(ours, b"Hello\n")
+        read_until(lambda seen: len(seen) > 500)
+        child.send_signal(signal.SIGINT)
+        read_until(lambda seen: b"(stopped)" in seen and seen.endswith(b"> "))
+    os.write(ours, b"\x04")
+    assert child.wait() == 0
+    os.close(ours)
+
+
+@pytest.fixture
+def chat(generate, monkeypatch):
+    """Types these lines, or raises these exceptions, at the chat's prompt. Gives the results and stderr."""
+
+    def run(typed, *arguments):
+        lines = iter([*typed, EOFError])
+
+        def typing(prompt):
+            if not isinstance(line := next(lines), str):
+                raise line
+            return line
+
+        monkeypatch.setattr(builtins, "input", typing)
+        _, out, err = generate("--json", *arguments, terminal=True)
+        return [json.loads(line) for line in out.splitlines()], err
+
+    return run
+
+
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
+def test_chat_keeps_its_history(chat, engine):
+    (first, second), _ = chat(["One", "", KeyboardInterrupt, "Two"])
+    history = [turn("user", "One"), turn("assistant", first["text"]), turn("user", "Two")]
+    assert second["token_ids"] == engine.generate(history, **SAMPLING).token_ids
+    assert second["stats"]["cached_tokens"] >= first["stats"]["prompt_tokens"]
+
+
+def test_chat_that_outgrows_the_context_forgets_its_oldest_turns(chat):
+    results, err = chat(["One", "far too long " * 100, *["Again"] * 6], "--context", 160)
+    assert len(results) == 7 and results[1]["stats"]["prompt_tokens"] > 2 * results[0]["stats"]["prompt_tokens"]
+    assert err.count("Shorten the prompt") == 1 and "oldest" in err
+
+
+def test_bench_steps(command, tiny_model, monkeypatch):
+    monkeypatch.setattr(steps_command, "_SECONDS", 0)
+    figures = json.loads(command("bench", "steps", "--model", tiny_model, "--depth", 40, "--json").out)
+    assert all(figures[f"{name}_ms"] > 0 for name in ("width_1", "width_2", "width_4", "width_8", "prefill_256"))
+    assert (figures["depth"], figures["settings"]["backend"]) == (40, "native")
+    assert re.search(r"width 8 +[\d.]+ ms", command("bench", "steps", "--model", tiny_model).out)
+
+
+def test_bench_profile(command, tiny_model, monkeypatch):
+    monkeypatch.setattr(profile_command, "_SECONDS", 0)
+    report = json.loads(command("bench", "profile", "--model", tiny_model, "--json").out)
+    assert set(report["passes"]) == {"round", "1 row", "4 rows", "prefill 256"} and report["read_bandwidth"] > 0
+    for column in report["passes"].values():
+        assert {"qkv", "attention", "mlp up", "mlp down", "logits"} <= set(column["shares"])
+        assert all(0 <= share <= 1 for share in column["shares"].values()) and column["bandwidth_share"] > 0
+    assert re.search(r"attention.*%", command("bench", "profile", "--model", tiny_model).out)
