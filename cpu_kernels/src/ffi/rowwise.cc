@@ -50,7 +50,28 @@ ffi::Error sample_handler(Buffer spans, Buffer logits, Buffer history, Buffer se
   return ffi::Error::Success();
 }
 
+ffi::Error matches_handler(Buffer history, Buffer lengths, Result starts, Result matched, int32_t longest) {
+  const Timed timed("lookup");
+  const int count = size(*starts, 1);
+  for (int slot = 0; slot < size(history, 0); ++slot) {
+    const int32_t* tokens = row_of<int32_t>(history, slot);
+    const int length = data<int32_t>(lengths)[slot];
+    int32_t *best_starts = row_of<int32_t>(*starts, slot), *best = row_of<int32_t>(*matched, slot);
+    std::fill_n(best_starts, count, 0), std::fill_n(best, count, 0);
+    for (int start = length - 1; start > 0; --start) {
+      int match = 0, place = count;
+      while (match < std::min(start, longest) && tokens[start - 1 - match] == tokens[length - 1 - match]) ++match;
+      for (; place > 0 && best[place - 1] < match; --place)
+        if (place < count) best[place] = best[place - 1], best_starts[place] = best_starts[place - 1];
+      if (place < count) best[place] = match, best_starts[place] = start;
+    }
+  }
+  return ffi::Error::Success();
+}
+
 }  // namespace
+
+JAXSPEC_HANDLER(matches, .Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Ret<Buffer>().Attr<int32_t>("longest"))
 
 JAXSPEC_HANDLER(norm, .Arg<Buffer>().Arg<Buffer>().RemainingArgs().Ret<Buffer>()
                       .Attr<int64_t>("present").Attr<float>("epsilon").Attr<bool>("centered"))

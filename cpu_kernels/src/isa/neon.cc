@@ -31,17 +31,18 @@ JAXSPEC_INLINE Words look_up(const uint8_t* table, Words indices) {
 }
 
 template <int kBits, int kCount>
-JAXSPEC_INLINE Ints dot(const Words* weights, const int8_t* activations) {
-  int32x4_t sum = vdupq_n_s32(0);
+JAXSPEC_INLINE void dot(const Words (*weights)[kTiles], const int8_t* activations, Ints* sums) {
   JAXSPEC_UNROLL
   for (int i = 0; i < kCount; i += 4) {
     const int8x16_t sixteen = vld1q_s8(activations + 4 * i);
-    sum = vdotq_laneq_s32(sum, (int8x16_t)weights[i], sixteen, 0);
-    sum = vdotq_laneq_s32(sum, (int8x16_t)weights[i + 1], sixteen, 1);
-    sum = vdotq_laneq_s32(sum, (int8x16_t)weights[i + 2], sixteen, 2);
-    sum = vdotq_laneq_s32(sum, (int8x16_t)weights[i + 3], sixteen, 3);
+    JAXSPEC_UNROLL
+    for (int t = 0; t < kTiles; ++t) {
+      sums[t] = vdotq_laneq_s32(i ? sums[t] : Ints{}, (int8x16_t)weights[i][t], sixteen, 0);
+      sums[t] = vdotq_laneq_s32(sums[t], (int8x16_t)weights[i + 1][t], sixteen, 1);
+      sums[t] = vdotq_laneq_s32(sums[t], (int8x16_t)weights[i + 2][t], sixteen, 2);
+      sums[t] = vdotq_laneq_s32(sums[t], (int8x16_t)weights[i + 3][t], sixteen, 3);
+    }
   }
-  return sum;
 }
 
 }  // namespace

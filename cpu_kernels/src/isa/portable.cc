@@ -5,7 +5,7 @@
 namespace jaxspec {
 namespace {
 
-constexpr int kTiles = 1;             // Vectors of outputs whose unpacked weights fit in registers at once.
+constexpr int kTiles = 1;             // Vectors of outputs that share each load of an activation.
 constexpr int kFloatRows = 4;         // Rows whose float sums, two vectors each, fit in registers.
 constexpr bool kSignedBytes = false;  // Whether `dot` reads the weights' bytes as signed.
 
@@ -50,13 +50,16 @@ JAXSPEC_INLINE Words look_up(const uint8_t* table, Words indices) {
   return found;
 }
 
-// Each lane: its 4 * kCount weight bytes, which are below 2^kBits, times as many activations.
+// For each tile and lane: its 4 * kCount weight bytes, which are below 2^kBits, times as many activations.
 template <int kBits, int kCount>
-JAXSPEC_INLINE Ints dot(const Words* weights, const int8_t* activations) {
-  Floats sum{};  // Exact, and every vector unit multiplies floats.
-  JAXSPEC_UNROLL
-  for (int i = 0; i < 4 * kCount; ++i) sum += to_floats(weights[i / 4] >> (8 * (i % 4)) & 255) * float(activations[i]);
-  return __builtin_convertvector(sum, Ints);
+JAXSPEC_INLINE void dot(const Words (*weights)[kTiles], const int8_t* activations, Ints* sums) {
+  for (int t = 0; t < kTiles; ++t) {
+    Floats sum{};  // Exact, and every vector unit multiplies floats.
+    for (int i = 0; i < kCount; ++i)
+      for (int byte = 0; byte < 4; ++byte)
+        sum += to_floats(weights[i][t] >> (8 * byte) & 255) * float(activations[4 * i + byte]);
+    sums[t] = __builtin_convertvector(sum, Ints);
+  }
 }
 
 }  // namespace

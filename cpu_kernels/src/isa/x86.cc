@@ -14,12 +14,12 @@
 namespace jaxspec {
 namespace {
 
+constexpr int kTiles = 2;
 constexpr bool kSignedBytes = false;
 
 #if defined(__AVX512BW__)
 using Register = __m512i;
 using HalfRegister = __m256i;
-constexpr int kTiles = 2;
 constexpr int kFloatRows = 12;
 
 JAXSPEC_INLINE __m128i load_bytes(const void* from) { return load<__m128i>(from); }
@@ -29,7 +29,6 @@ JAXSPEC_INLINE void store_int8(int8_t* to, Ints x) { store(to, _mm512_cvtepi32_e
 #else
 using Register = __m256i;
 using HalfRegister = __m128i;
-constexpr int kTiles = 1;
 constexpr int kFloatRows = 6;
 
 JAXSPEC_INLINE __m128i load_bytes(const void* from) { return _mm_cvtsi64_si128(load<int64_t>(from)); }
@@ -56,30 +55,42 @@ JAXSPEC_INLINE Words look_up(const uint8_t* table, Words indices) {
 
 JAXSPEC_INLINE Register four_activations(const int8_t* from) { return WIDE(set1_epi32)(load<int32_t>(from)); }
 
+// Stops the compiler from reordering a chain of sums into a tree, which needs more registers than there are.
+JAXSPEC_INLINE Register pinned(Register x) {
+  asm("" : "+v"(x));
+  return x;
+}
+
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 template <int kBits, int kCount>
-JAXSPEC_INLINE Ints dot(const Words* weights, const int8_t* activations) {
-  Register sum{};
+JAXSPEC_INLINE void dot(const Words (*weights)[kTiles], const int8_t* activations, Ints* sums) {
   JAXSPEC_UNROLL
-  for (int i = 0; i < kCount; ++i) sum = WIDE(dpbusd_epi32)(sum, (Register)weights[i], four_activations(activations + 4 * i));
-  return (Ints)sum;
+  for (int i = 0; i < kCount; ++i) {
+    const Register four = four_activations(activations + 4 * i);
+    JAXSPEC_UNROLL
+    for (int t = 0; t < kTiles; ++t)
+      sums[t] = (Ints)WIDE(dpbusd_epi32)(i ? (Register)sums[t] : Register{}, (Register)weights[i][t], four);
+  }
 }
 #else
 // Two neighbouring activations never sum to more than 128 (see `quantize`), so a 16-bit lane
 // holds 2^(8 - kBits) pairs of products before it must be widened.
 template <int kBits, int kCount>
-JAXSPEC_INLINE Ints dot(const Words* weights, const int8_t* activations) {
+JAXSPEC_INLINE void dot(const Words (*weights)[kTiles], const int8_t* activations, Ints* sums) {
   constexpr int kRun = kCount < (256 >> kBits) ? kCount : 256 >> kBits;
-  Ints sum{};
+  Register pairs[kTiles];
   JAXSPEC_UNROLL
-  for (int start = 0; start < kCount; start += kRun) {
-    Register pairs{};
+  for (int i = 0; i < kCount; ++i) {
+    const Register four = four_activations(activations + 4 * i);
     JAXSPEC_UNROLL
-    for (int i = start; i < start + kRun; ++i)
-      pairs = WIDE(add_epi16)(pairs, WIDE(maddubs_epi16)((Register)weights[i], four_activations(activations + 4 * i)));
-    sum += (Ints)WIDE(madd_epi16)(pairs, WIDE(set1_epi16)(1));
+    for (int t = 0; t < kTiles; ++t) {
+      const Register products = WIDE(maddubs_epi16)((Register)weights[i][t], four);
+      pairs[t] = i % kRun ? pinned(WIDE(add_epi16)(pairs[t], products)) : products;
+      if ((i + 1) % kRun) continue;
+      const Register widened = WIDE(madd_epi16)(pairs[t], WIDE(set1_epi16)(1));
+      sums[t] = (Ints)(i < kRun ? widened : pinned(WIDE(add_epi32)((Register)sums[t], widened)));
+    }
   }
-  return sum;
 }
 #endif
 

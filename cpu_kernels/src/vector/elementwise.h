@@ -55,13 +55,19 @@ uint16_t to_half(float x) {
   return halves[0];
 }
 
-// Reads memory as the matmuls do, to measure what they could reach.
+// Reads memory as fast as a core can, which takes several streams, to measure what the matmuls could reach.
 uint32_t read_all(const uint8_t* data, size_t bytes) {
+  constexpr int kStreams = 4;
+  const size_t length = bytes / kStreams;
   Words seen{};
-  for (size_t at = 0; at + 256 <= bytes; at += 256) {
-    prefetch_ahead<256>(data + at);
+  for (size_t at = 0; at < length; at += 64) {
     JAXSPEC_UNROLL
-    for (size_t i = 0; i < 256; i += sizeof(Words)) seen ^= load<Words>(data + at + i);
+    for (int stream = 0; stream < kStreams; ++stream) {
+      const uint8_t* line = data + stream * length + at;
+      prefetch<64>(line + kPrefetchDistance / kStreams);
+      JAXSPEC_UNROLL
+      for (size_t i = 0; i < 64; i += sizeof(Words)) seen ^= load<Words>(line + i);
+    }
   }
   return seen[0] ^ seen[kLanes - 1];
 }

@@ -8,16 +8,13 @@
 namespace jaxspec {
 namespace {
 
-constexpr int kStripe = kTiles * kLanes;
-
 // One stored block of kLanes rows, a row to a lane.
 struct Fields {
-  const uint8_t* stripe;
-  int first_row;
+  const uint8_t* block;
 
-  JAXSPEC_INLINE const uint8_t* at(int offset, int bytes) const { return stripe + offset * kStripe + first_row * bytes; }
-  JAXSPEC_INLINE Words word(int offset) const { return load<Words>(at(offset, 4)); }
-  JAXSPEC_INLINE Floats half(int offset) const { return load_halves(at(offset, 2)); }
+  JAXSPEC_INLINE const uint8_t* at(int offset) const { return block + offset * kLanes; }
+  JAXSPEC_INLINE Words word(int offset) const { return load<Words>(at(offset)); }
+  JAXSPEC_INLINE Floats half(int offset) const { return load_halves(at(offset)); }
 };
 
 // 32 weights of each lane's row. A type with two parts has a scale for each 16.
@@ -197,7 +194,7 @@ struct Format<WeightType::IQ4_NL> : Coding<8, 128> {
 template <>
 struct Format<WeightType::IQ4_XS> : Coding<8, 128> {
   static JAXSPEC_INLINE void unpack(Fields fields, int n, Unpacked& out) {
-    const Words scale = (fields.word(4) >> (4 * n) & 15) | (load_uint16(fields.at(2, 2)) >> (2 * n) & 3) << 4;
+    const Words scale = (fields.word(4) >> (4 * n) & 15) | (load_uint16(fields.at(2)) >> (2 * n) & 3) << 4;
     out.scales[0] = fields.half(0) * to_floats(scale - 32);
     look_up_nibbles(fields, 8 + 16 * n, kNonlinearLevels, out.codes);
   }
@@ -209,7 +206,7 @@ constexpr uint8_t kFloat4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 1
 template <>
 struct Format<WeightType::MXFP4> : Coding<5, 12> {
   static JAXSPEC_INLINE void unpack(Fields fields, int, Unpacked& out) {
-    out.scales[0] = (Floats)(load_uint8(fields.at(0, 1)) << 23) * 0.5f;
+    out.scales[0] = (Floats)(load_uint8(fields.at(0)) << 23) * 0.5f;
     look_up_nibbles(fields, 1, kFloat4Levels, out.codes);
   }
 };

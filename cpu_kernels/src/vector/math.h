@@ -80,12 +80,13 @@ JAXSPEC_INLINE Floats exp(Floats x) {
 // x * sigmoid(gate)
 JAXSPEC_INLINE Floats gated(Floats x, Floats gate) { return x / (1.f + exp(-gate)); }
 
-// Asks for memory that a stream will reach soon. The hardware's own prefetcher stops at each page.
+// How far ahead of itself a stream asks for memory. The hardware's own prefetcher stops at each page.
 constexpr int kPrefetchDistance = 3072;
+
 template <int kBytes>
-JAXSPEC_INLINE void prefetch_ahead(const uint8_t* now) {
+JAXSPEC_INLINE void prefetch(const uint8_t* from) {
   JAXSPEC_UNROLL
-  for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(now + kPrefetchDistance + line, 0, 2);
+  for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(from + line);
 }
 
 }  // namespace

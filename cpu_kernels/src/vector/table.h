@@ -21,7 +21,7 @@ constexpr MatmulKernels matmul_kernels() {
     return {kFloatStripe, 0, nullptr, multiply_floats<kType>, dequantize_float_row<kType>};
   } else {
     using F = Format<kType>;
-    return {kStripe, 2 * kOffsetFactor<F> + F::kParts, quantize<kOffsetFactor<F>, F::kParts>, multiply_quantized<kType>,
+    return {kLanes, 2 * kOffsetFactor<F> + F::kParts, quantize<kOffsetFactor<F>, F::kParts>, multiply_quantized<kType>,
             dequantize_quantized_row<kType>};
   }
 }
