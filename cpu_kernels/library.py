@@ -14,7 +14,20 @@ import numpy as np
 
 from jaxspec.cpu_kernels.resources import allocate, usable_cores
 
-_OPS = ("linear", "embed", "reserve", "turns", "attention", "gate", "experts", "delta_rule", "norm", "fwht", "sample")
+_OPS = (
+    "linear",
+    "embed",
+    "reserve",
+    "turns",
+    "attention",
+    "gate",
+    "experts",
+    "delta_rule",
+    "norm",
+    "fwht",
+    "sample",
+    "matches",
+)
 _selected = 0
 
 

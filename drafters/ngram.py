@@ -1,33 +1,26 @@
 """Prompt lookup: where the text's ending has occurred before, propose what followed it then."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxspec.drafters.interface import Budget, Draft, Drafter, DrafterState, Texts
+from jaxspec.models.ops.interface import Ops
 
 LONGEST_MATCH = 24
 CANDIDATES = 8
 
 
-def _match_lengths(tokens: Int[Array, " capacity"], length: Array) -> Int[Array, " capacity"]:
-    """For each position, how many tokens before it equal the text's last ones."""
-    padded = jnp.pad(tokens, (LONGEST_MATCH, 0), constant_values=-1)
-    ending = jax.lax.dynamic_slice_in_dim(padded, length, LONGEST_MATCH)
-    matched = jnp.zeros_like(tokens)
-    for i in range(LONGEST_MATCH):
-        matched = jnp.where(padded[i : i + len(tokens)] == ending[i], matched + 1, 0)
-    return jnp.where(jnp.arange(len(tokens)) < length, matched, 0)
-
-
-def _look_up(tokens: Int[Array, " capacity"], length: Array, k: int) -> Draft:
-    """The longest and latest matches vote, and a longer match has more say."""
-    matched = _match_lengths(tokens, length)
-    _, starts = jax.lax.top_k(matched + jnp.arange(len(tokens)) / len(tokens), min(CANDIDATES, len(tokens)))
+def _vote(
+    tokens: Int[Array, " capacity"], length: Array, starts: Int[Array, " n"], matched: Int[Array, " n"], k: int
+) -> Draft:
+    """The matches vote on what follows, and a longer match has more say."""
     # A continuation that runs into the end of the text repeats itself.
     continuations = tokens[starts[:, None] + jnp.arange(k) % jnp.maximum(length - starts, 1)[:, None]]
-    lengths = matched[starts][:, None] + jnp.arange(k)
-    say = jnp.where(matched[starts][:, None] > 0, lengths.astype(jnp.float32) ** 1.5, 0)
+    lengths = matched[:, None] + jnp.arange(k)
+    say = jnp.where(matched[:, None] > 0, lengths.astype(jnp.float32) ** 1.5, 0)
 
     same = continuations[:, None] == continuations[None]
     agreed = jnp.min(jnp.where(same, k, jnp.arange(k)), axis=2, keepdims=True)  # Tokens that two candidates share.
@@ -35,12 +28,16 @@ def _look_up(tokens: Int[Array, " capacity"], length: Array, k: int) -> Draft:
     voters = jnp.sum(jnp.where(jnp.arange(k) <= agreed, say, 0), axis=1)
     confidence = support / (voters + 4)  # The constant is the say of "something new".
     best = jnp.argmax(confidence[:, 0] * (1 + confidence[:, min(1, k - 1)]))
-    return Draft(continuations[best], jnp.where(matched[starts[0]] > 0, k, 0), confidence[best])
+    return Draft(continuations[best], jnp.where(matched[0] > 0, k, 0), confidence[best])
 
 
 class NgramDrafter(Drafter):
     costly = False
 
+    def __init__(self, ops: Ops) -> None:
+        self.ops = ops
+
     def propose(self, state: DrafterState, texts: Texts, budget: Budget, k: int) -> tuple[Draft, DrafterState]:
-        draft = jax.vmap(lambda tokens, length: _look_up(tokens, length, k))(texts.tokens, texts.length)
+        matches = self.ops.matches(texts.tokens, texts.length, CANDIDATES, LONGEST_MATCH)
+        draft = jax.vmap(functools.partial(_vote, k=k))(texts.tokens, texts.length, *matches)
         return draft._replace(count=jnp.minimum(draft.count, budget.limit)), state

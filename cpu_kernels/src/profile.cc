@@ -33,9 +33,10 @@ Timed::Timed(std::string_view label) {
 
 Timed::~Timed() {
   if (label_.empty()) return;
-  const auto elapsed = std::chrono::steady_clock::now() - start_;
   std::lock_guard<std::mutex> guard(lock);
-  totals[std::string(label_)] += elapsed;
+  auto total = totals.find(label_);
+  if (total == totals.end()) total = totals.emplace(label_, 0).first;
+  total->second += std::chrono::steady_clock::now() - start_;
 }
 
 }  // namespace jaxspec

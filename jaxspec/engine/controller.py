@@ -130,4 +130,4 @@ class Controller:
 
         self._probing[i] = _LEAST_PROBING + _MOST_PROBING / thresholds[0] ** 2
         affordable = self._credit[i] >= self.costs.step[i] + self._unread[i] * self.costs.catch_up[i]
-        return Plan(int(affordable), 1.0, 0, record.odds, -np.ones(k), prices)
+        return Plan(int(affordable), 1.0, 0, record.odds, -np.ones(k), prices, once=affordable)

@@ -60,9 +60,11 @@ def _measure(session: Session, speculator: Speculator, k: int) -> Costs:
 
     def timed(rows: int, asked: Sequence[int] = (), tokens: int = 0) -> float:
         odds, zeros = np.ones(CONFIDENCE_BINS), np.zeros(k)
-        plans = np.stack([Plan(tokens * (i in asked), np.inf, rows, odds, zeros, zeros).pack() for i in drafters])
+        plans = np.stack(
+            [Plan(tokens * (i in asked), np.inf, rows, odds, zeros, zeros, once=True).pack() for i in drafters]
+        )
         start = time.perf_counter()
-        session.collect(k, session.call("round", k, plans))
+        session.collect(k, np.asarray(session.call("round", k, plans))[0])
         return 1000 * (time.perf_counter() - start)
 
     def sweep() -> list[float]:

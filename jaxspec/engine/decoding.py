@@ -26,9 +26,11 @@ def _rounds(session: Session, controller: Controller) -> Iterator[Report]:
             if not session.programs.start("round", k).done():
                 k = controller.widths[0]
             started.append((k, session.call("round", k, controller.plans(k))))
-        report = session.collect(*started.popleft())
-        controller.update(report)
-        yield report
+        k, burst = started.popleft()
+        reports = [session.collect(k, fields) for fields in np.asarray(burst) if fields.any()]
+        for report in reports:
+            controller.update(report)
+        yield from reports
 
 
 def _by_position(counts: list[int]) -> tuple[int, ...]:

@@ -18,18 +18,21 @@ class Plan(NamedTuple):
     odds: Any  # [bins] and [k]: see Budget.
     thresholds: Any
     prices: Any  # [k] Of verifying 1, 2, ... drafts.
+    once: Any = False  # Whether these terms hold for one round only.
 
     def pack(self) -> Float[np.ndarray, " terms"]:
-        return np.concatenate([self[:3], *self[3:]], dtype=np.float32)
+        return np.concatenate([(*self[:3], self.once), self.odds, self.thresholds, self.prices], dtype=np.float32)
 
     @staticmethod
     def size(k: int) -> int:
-        return 3 + CONFIDENCE_BINS + 2 * k
+        return 4 + CONFIDENCE_BINS + 2 * k
 
     @classmethod
     def unpack(cls, terms: Float[Array, " terms"], k: int) -> "Plan":
-        vectors = jnp.split(terms[3:], [CONFIDENCE_BINS, CONFIDENCE_BINS + k])
-        return cls(terms[0].astype(jnp.int32), terms[1], terms[2].astype(jnp.int32), *vectors)
+        odds, thresholds, prices = jnp.split(terms[4:], [CONFIDENCE_BINS, CONFIDENCE_BINS + k])
+        return cls(
+            terms[0].astype(jnp.int32), terms[1], terms[2].astype(jnp.int32), odds, thresholds, prices, terms[3] > 0
+        )
 
 
 class Proposal(NamedTuple):
@@ -55,6 +58,10 @@ class Report(NamedTuple):
         for draft in drafts:
             parts += [draft.count[:, None], draft.tokens, confidence_bin(draft.confidence)]
         return jnp.concatenate(parts, axis=1)
+
+    @staticmethod
+    def size(k: int, drafters: int) -> int:
+        return k + 3 + (drafters * (2 * k + 1) if k else 0)
 
     @classmethod
     def unpack(cls, fields: list[int], k: int) -> "Report":

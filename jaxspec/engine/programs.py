@@ -12,16 +12,14 @@ from flax import nnx
 from jaxspec.drafters.interface import Texts
 from jaxspec.engine import step
 from jaxspec.engine.messages import Plan
+from jaxspec.models.loading import byte_count
 from jaxspec.models.ops.interface import CacheFormat
 
 _SPANS = jax.ShapeDtypeStruct((1, 3), jnp.int32)
-# Each takes the modules, the state, one array from the host (spans or plans) and a static size.
-_FUNCTIONS: dict[str, Callable[..., tuple[Any, step.State]]] = {
-    "prefill": step.prefill,
-    "score": step.score,
-    "round": step.run,
-    "propose": lambda *arguments: step.propose(*arguments)[::2],
-}
+# A call to the CPU costs about a millisecond, so small models run several rounds in one: as many as read this
+# many bytes of weights, which takes too little time for a reader to notice.
+_BURST_BYTES = 1.2e9
+_LONGEST_BURST = 8
 
 Program = Callable[[Any, step.State, Any], tuple[Any, step.State]]
 
@@ -48,6 +46,16 @@ class Programs:
         self._graph, state = nnx.split(speculator)
         weights, self._tree = jax.tree.flatten(state)
         self.weights = tuple(weights)
+        burst = (
+            1 if speculator.target.ops.tile else min(_LONGEST_BURST, max(1, int(_BURST_BYTES / byte_count(weights))))
+        )
+        # Each takes the modules, the state, one array from the host (spans or plans) and a static size.
+        self._functions: dict[str, Callable[..., tuple[Any, step.State]]] = {
+            "prefill": step.prefill,
+            "score": step.score,
+            "round": functools.partial(step.run_burst, most=burst),
+            "propose": lambda *arguments: step.propose(*arguments)[::2],
+        }
         self._drafter_count = len(speculator.drafters)
         self._placement = {"out_shardings": jax.sharding.SingleDeviceSharding(device)} if device else {}
         self.new_state = jax.jit(lambda: new_state(speculator, context, stop_count, format), **self._placement)  # type: ignore[call-overload]
@@ -56,7 +64,7 @@ class Programs:
 
     def lower(self, name: str, size: int, platform: str | None = None) -> jax.stages.Lowered:
         def program(weights: tuple[jax.Array, ...], state: step.State, argument: jax.Array) -> tuple[Any, step.State]:
-            return _FUNCTIONS[name](nnx.merge(self._graph, self._tree.unflatten(weights)), state, argument, size)
+            return self._functions[name](nnx.merge(self._graph, self._tree.unflatten(weights)), state, argument, size)
 
         program.__name__ = name
         plans = jax.ShapeDtypeStruct((self._drafter_count, Plan.size(size)), jnp.float32)

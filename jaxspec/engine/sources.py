@@ -54,7 +54,7 @@ def _open_draft(name: DraftName, model: ModelSource, tokenizer: Tokenizer, optio
     if isinstance(name, Drafter):
         return DraftSource(type(name).__name__, lambda target, on_read: name)
     if name in ("auto", "ngram"):
-        return DraftSource("ngram", lambda target, on_read: NgramDrafter())
+        return DraftSource("ngram", lambda target, on_read: NgramDrafter(target.ops))
     if name == "mtp":
         raise InputError(
             f"--draft mtp needs a multi-token prediction head, and {model.checkpoint.name} has none that jaxspec "

@@ -101,6 +101,28 @@ def run(
     return Report.pack(sampled, gained, draft.count, drafts), state
 
 
+def run_burst(
+    speculator: Speculator, state: State, plans: Float[Array, "drafters terms"], k: int, most: int
+) -> tuple[Int[Array, "most slots fields"], State]:
+    """Up to `most` rounds in one call. A round that is not run reports zeros."""
+    if most == 1:
+        report, state = run(speculator, state, plans, k)
+        return report[None], state
+    limit = jnp.where(jax.vmap(lambda terms: Plan.unpack(terms, k).once)(plans).any(), 1, most)
+
+    def wanted(carry: tuple[Array, Array, State]) -> Array:
+        done, _, state = carry
+        return (done < limit) & jnp.any(state.texts.length < state.texts.end)
+
+    def one_round(carry: tuple[Array, Array, State]) -> tuple[Array, Array, State]:
+        done, reports, state = carry
+        report, state = run(speculator, state, plans, k)
+        return done + 1, reports.at[done].set(report), state
+
+    reports = jnp.zeros((most, len(state.texts.length), Report.size(k, len(plans))), jnp.int32)
+    return jax.lax.while_loop(wanted, one_round, (jnp.int32(0), reports, state))[1:]
+
+
 def prefill(
     speculator: Speculator, state: State, spans: Int[Array, "spans 3"], width: int
 ) -> tuple[Int[Array, " spans"], State]:

@@ -324,3 +324,12 @@ class Ops(abc.ABC):
         The token maximises logit + temperature * noise among those that the filters leave. The repeat penalty
         applies first, to the tokens in the slot's history up to the row's own position.
         """
+
+    @abc.abstractmethod
+    def matches(
+        self, history: Int[Array, "slots capacity"], length: Int[Array, " slots"], count: int, longest: int
+    ) -> tuple[Int[Array, "slots count"], Int[Array, "slots count"]]:
+        """Earlier places where each text's ending occurs: the position after each, and how many tokens match.
+
+        A match counts up to `longest` tokens. The longest come first, and of equals the latest. The rest are 0.
+        """

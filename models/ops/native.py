@@ -227,3 +227,7 @@ class NativeOps(Ops):
     def sample(self, logits: Array, rows: Rows, history: Array, settings: Array) -> tuple[Array, Array]:
         results = (jax.ShapeDtypeStruct((rows.size,), jnp.int32), _floats(rows.size))
         return _call("sample", results, rows.spans, logits, history, settings)
+
+    def matches(self, history: Array, length: Array, count: int, longest: int) -> tuple[Array, Array]:
+        result = jax.ShapeDtypeStruct((len(history), count), jnp.int32)
+        return _call("matches", (result, result), history, length, longest=longest)

@@ -81,7 +81,7 @@ struct QuantizedLines {
     else return to_floats((load_uint8(square + 16 * k + cell % 16) >> (cell / 16 * 4) & 15) - 8) * scale;
   }
   JAXSPEC_INLINE Pair operator()(ptrdiff_t k) const {
-    prefetch<1>(square + kPrefetchDistance + k * (square_bytes(kType) / 32));
+    prefetch_ahead<1>(square + k * (square_bytes(kType) / 32));
     const int cell = kFloatStripe == kBlock ? 0 : first;
     return {cells(k, cell), cells(k, cell + kLanes)};
   }

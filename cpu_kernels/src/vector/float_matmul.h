@@ -78,7 +78,7 @@ struct FloatLines {
 
   JAXSPEC_INLINE Pair operator()(ptrdiff_t k) const {
     const uint8_t* line = start + k * (kPitch * kBytes);
-    prefetch<kFloatStripe * kBytes>(line + kPrefetchDistance);
+    prefetch_ahead<kFloatStripe * kBytes>(line);
     return {load_floats<kType>(line), load_floats<kType>(line + kLanes * kBytes)};
   }
 };

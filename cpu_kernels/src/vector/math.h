@@ -89,5 +89,10 @@ JAXSPEC_INLINE void prefetch(const uint8_t* from) {
   for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(from + line);
 }
 
+template <int kBytes>
+JAXSPEC_INLINE void prefetch_ahead(const uint8_t* now) {
+  prefetch<kBytes>(now + kPrefetchDistance);
+}
+
 }  // namespace
 }  // namespace jaxspec

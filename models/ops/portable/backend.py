@@ -30,7 +30,7 @@ from jaxspec.models.ops.interface import (
     Routing,
     Rows,
 )
-from jaxspec.models.ops.portable import attention, delta_rule, hadamard, pool, sampling
+from jaxspec.models.ops.portable import attention, delta_rule, hadamard, matching, pool, sampling
 from jaxspec.models.ops.portable.dequantize import dequantize
 from jaxspec.models.ops.portable.experts import Blocks, route, sort_into_blocks
 
@@ -227,3 +227,6 @@ class PortableOps(Ops):
     @functools.partial(jax.named_call, name="sample")
     def sample(self, logits: Array, rows: Rows, history: Array, settings: Array) -> tuple[Array, Array]:
         return sampling.sample(logits, rows, history, settings)
+
+    def matches(self, history: Array, length: Array, count: int, longest: int) -> tuple[Array, Array]:
+        return jax.vmap(lambda tokens, n: matching.matches(tokens, n, count, longest))(history, length)
