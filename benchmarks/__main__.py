@@ -18,7 +18,6 @@ from jaxspec.storage import write_atomically
 
 RESULTS_FORMAT = "jaxspec-benchmarks"
 ROOT = Path(__file__).parent.parent
-# Memory comes first: on Linux a child's peak starts from that of its parent.
 SECTIONS = {
     "memory": memory,
     "startup": startup,

@@ -91,6 +91,11 @@ def write_random_llama(path: Path, config: Config, tokenizer_folder: Path, type:
     gguf_writer.finish_gguf(writer)
 
 
+def draw_blocks(random: np.random.Generator, pool: gguf.ReaderTensor, shape: tuple[int, ...]) -> np.ndarray:
+    runs = np.array(pool.data).reshape(pool.n_elements // VALUES_PER_RUN, -1)
+    return runs.take(random.integers(len(runs), size=math.prod(shape) // VALUES_PER_RUN), axis=0)
+
+
 def write_enlarged(path: Path, miniature: Path, config: Config, type: str) -> None:
     """Fills each tensor of `config` with packed blocks drawn at random from its namesake in the miniature."""
     random = np.random.default_rng(0)
@@ -105,8 +110,7 @@ def write_enlarged(path: Path, miniature: Path, config: Config, type: str) -> No
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     for name, shape in tensor_shapes(config):
-        runs = np.array(pools[name].data).reshape(pools[name].n_elements // VALUES_PER_RUN, -1)
-        writer.write_tensor_data(runs.take(random.integers(len(runs), size=math.prod(shape) // VALUES_PER_RUN), axis=0))
+        writer.write_tensor_data(draw_blocks(random, pools[name], shape))
     writer.close()
 
 

@@ -29,7 +29,7 @@ def bench_ms(program: Path, model: Path, threads: int, repack: bool, rows: int, 
         test, passes_per_sample = f"-p 0 -n 0 -gp {depth},{passes} -r 1", passes
     else:
         test, passes_per_sample = f"-p 0 -n 1 -r {passes}", 1
-    command = [program, "-m", model, *f"-t {threads} -rtr {repack:d} -o json {test}".split()]
+    command = [str(program), "-m", str(model), *f"-t {threads} -rtr {repack:d} -o json {test}".split()]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     (result,) = json.loads(output)
     return statistics.median(result["samples_ns"]) / 1e6 / passes_per_sample

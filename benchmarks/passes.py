@@ -105,7 +105,8 @@ def measure_figure(
     threads = engine.settings["threads"]
     timer = PassTimer(engine, depth=figure.depth or 64)
     our_pass = partial(timer.prefill_ms if figure.is_prefill else timer.pass_ms, figure.rows)
-    warm_ms = our_pass() if figure.is_prefill else min(our_pass(), our_pass())
+    # Warms our side up, and says how many passes fill a sample.
+    warm_ms = 4 * timer.prefill_ms(figure.rows // 4) if figure.is_prefill else min(our_pass(), our_pass())
     sides: dict[str, dict[str, Sampler]] = {OURS: {"default": partial(median_of, our_pass)}, LLAMA_CPP: {}}
     with ExitStack() as contexts:
         for setting, flash_attention in {"flash attention": True, "no flash attention": False}.items():
