@@ -25,6 +25,15 @@ class _Splitting:
     adds_bos: bool = False
     applies_nfc: bool = False
 
+    def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:
+        steps: list[pre_tokenizers.PreTokenizer] = []
+        if self.splits_digits_first:
+            steps.append(pre_tokenizers.Digits(individual_digits=True))
+        if self.pattern:
+            steps.append(pre_tokenizers.Split(tokenizers.Regex(self.pattern), "isolated"))
+        steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not self.pattern))
+        return pre_tokenizers.Sequence(steps)
+
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -119,13 +128,7 @@ class _Builder:
         if not all(left in ids and right in ids and left + right in ids for left, right in merges):
             raise self._damaged("merges")
         backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.skips_merges_for_known_pieces))
-        steps: list[pre_tokenizers.PreTokenizer] = []
-        if splitting.splits_digits_first:
-            steps.append(pre_tokenizers.Digits(individual_digits=True))
-        if splitting.pattern:
-            steps.append(pre_tokenizers.Split(tokenizers.Regex(splitting.pattern), "isolated"))
-        steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern))
-        backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+        backend.pre_tokenizer = splitting.pre_tokenizer()
         backend.decoder = decoders.ByteLevel()
         if self._setting("normalizer.nfc", splitting.applies_nfc):
             backend.normalizer = normalizers.NFC()

@@ -1,0 +1,1 @@
+"""Writes a safetensors checkpoint as a GGUF in llama.cpp's dialect."""
