@@ -43,7 +43,7 @@ def write_gguf(hf_folder, out_path, type="F16", tensors_per_split=0, joined=None
     add_tokenizer(writer, folder, config)
     tensors = converted_tensors(folder, config)
     for name, values in join_tensors(dict(tensors), joined).items() if joined else tensors:
-        stored = stored_type(name, values, matrix_type)
+        stored = stored_type(name, values.shape, matrix_type)
         writer.add_tensor(name, gguf.quants.quantize(np.ascontiguousarray(values), stored), raw_dtype=stored)
     return finish_gguf(writer)
 
@@ -162,11 +162,11 @@ def interleave_head_halves(values, size):
     return values.reshape(-1, 2, size // 2, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
 
 
-def stored_type(name, values, matrix_type):
-    if values.ndim == 1 or name.endswith(ALWAYS_F32):
+def stored_type(name, shape, matrix_type):
+    if len(shape) == 1 or name.endswith(ALWAYS_F32):
         return GGMLQuantizationType.F32
     block_size, _ = gguf.GGML_QUANT_SIZES[matrix_type]
-    return GGMLQuantizationType.F16 if values.shape[-1] % block_size else matrix_type
+    return GGMLQuantizationType.F16 if shape[-1] % block_size else matrix_type
 
 
 def add_tokenizer(writer, folder, config):
