@@ -20,13 +20,13 @@ def _vote(
     # A continuation that runs into the end of the text repeats itself.
     continuations = tokens[starts[:, None] + jnp.arange(k) % jnp.maximum(length - starts, 1)[:, None]]
     lengths = matched[:, None] + jnp.arange(k)
-    say = jnp.where(matched[:, None] > 0, lengths.astype(jnp.float32) ** 1.5, 0)
+    say = jnp.where(matched[:, None] > 0, lengths, 0)
 
     same = continuations[:, None] == continuations[None]
     agreed = jnp.min(jnp.where(same, k, jnp.arange(k)), axis=2, keepdims=True)  # Tokens that two candidates share.
     support = jnp.sum(jnp.where(jnp.arange(k) < agreed, say, 0), axis=1)
     voters = jnp.sum(jnp.where(jnp.arange(k) <= agreed, say, 0), axis=1)
-    confidence = support / (voters + 4)  # The constant is the say of "something new".
+    confidence = support / (voters + 3)  # The constant is the say of "something new".
     best = jnp.argmax(confidence[:, 0] * (1 + confidence[:, min(1, k - 1)]))
     return Draft(continuations[best], jnp.where(matched[0] > 0, k, 0), confidence[best])
 

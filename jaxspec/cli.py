@@ -1,6 +1,7 @@
 """`jaxspec COMMAND`, and what all commands share: how they start and how they end."""
 
 import argparse
+import gc
 import importlib
 import logging
 import os
@@ -24,6 +25,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     arguments = parser.parse_args(argv)
 
+    # Start-up makes a million long-lived objects, and looking through them for cycles took a sixth of its time.
+    gc.set_threshold(1_000_000)
     notices.handlers = [logging.StreamHandler()]
     notices.setLevel(logging.INFO)
     notices.propagate = False

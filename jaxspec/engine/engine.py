@@ -1,6 +1,7 @@
 """The engine that `jaxspec.load` returns."""
 
 import dataclasses
+import functools
 import os
 import platform
 import secrets
@@ -60,6 +61,10 @@ class LoadedModel:
     device: jax.Device
     is_read: bool = False
 
+    @functools.cached_property
+    def weight_bytes(self) -> int:
+        return memory.weight_bytes(self.target)
+
 
 class Engine:
     """A target, its drafters and one cache. It serves one request at a time."""
@@ -79,7 +84,8 @@ class Engine:
         self._lock, self._request = threading.RLock(), 0
 
         self._speculator = self._outline(model.target)
-        unread = memory.weight_bytes(self._speculator) - model.is_read * memory.weight_bytes(model.target)
+        self._weight_bytes = model.weight_bytes + sum(map(memory.weight_bytes, self._speculator.drafters))
+        unread = self._weight_bytes - model.is_read * model.weight_bytes
         wanted = options.context or min(DEFAULT_CONTEXT, limit)
         context = self._fitting_context(options.context or min(_LEAST_CONTEXT, wanted), wanted, unread)
         self._use_threads()
@@ -88,7 +94,6 @@ class Engine:
             if not model.is_read:
                 model.target, model.is_read = model.source.build(model.target.ops, on_read), True
             self._speculator = Speculator(model.target, [draft.build(model.target, on_read) for draft in self._drafts])
-        self._weight_bytes = memory.weight_bytes(self._speculator)
         self._controller: Controller | None = None
         self._open_session(context)
 
@@ -204,7 +209,7 @@ class Engine:
     @property
     def memory(self) -> dict[str, int]:
         """Bytes of the target's weights, of its cache when full, and of the drafters' weights and caches."""
-        state, weights = self._session.programs.state_shapes, memory.weight_bytes(self._model.target)
+        state, weights = self._session.programs.state_shapes, self._model.weight_bytes
         drafter = self._weight_bytes - weights + byte_count(state.drafters)
         return {"weights": weights, "cache": byte_count(state.cache), "drafter": drafter}
 

@@ -1,6 +1,6 @@
 """One slot of device state, and the host's record of which tokens its cache holds."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jaxspec.drafters.interface import Texts
 from jaxspec.engine.messages import Report
 from jaxspec.engine.programs import Programs
 from jaxspec.engine.step import Speculator, State
-from jaxspec.models.cache import WIDEST_PASS, Snapshot
+from jaxspec.models.cache import WIDEST_PASS, Cache, Snapshot
 from jaxspec.models.ops.interface import CacheFormat, sampler_row
 
 GREEDY = sampler_row(temperature=0, top_p=1, min_p=0, repeat_penalty=1, top_k=0, seed=0)
@@ -50,6 +50,10 @@ class Session:
 
     def forget(self) -> None:
         self._cached = 0
+
+    def change_cache(self, change: Callable[[Cache], Cache]) -> None:
+        state = self.allocate()
+        self._state, self._cached = state._replace(cache=change(state.cache)), 0
 
     def call(self, name: str, size: int, argument: np.ndarray) -> Any:
         """Runs a program on the state, and returns its result, which may still be on its way."""
