@@ -21,7 +21,7 @@ _DRAFT_COUNTS = (0, 1, 2, 3, 5, 8, 16)
 _DRAFT_STEPS = 4
 _PROMPT_TOKENS = 32
 _SECONDS = 1.0  # Sweeps go on for about this long, within the two limits below.
-_MIN_SWEEPS, _MAX_SWEEPS = 2, 7
+_MIN_SWEEPS, _MAX_SWEEPS = 3, 7
 
 
 @dataclasses.dataclass(frozen=True)
