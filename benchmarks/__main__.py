@@ -9,7 +9,7 @@ import time
 from datetime import UTC, datetime
 from pathlib import Path
 
-from benchmarks import memory, passes, speculation, startup, whole_requests
+from benchmarks import cache_types, memory, passes, speculation, startup, whole_requests
 from benchmarks.page import with_section
 from jaxspec.measuring.machine import describe_machine
 from jaxspec.measuring.results import new_results, read_results, results_json
@@ -24,6 +24,7 @@ SECTIONS = {
     "passes": passes,
     "speculation": speculation,
     "requests": whole_requests,
+    "cache": cache_types,
 }
 
 
