@@ -42,7 +42,7 @@ class TagParser(Parser):
     ) -> None:
         super().__init__(sink)
         self._calls, self._tools = calls, tools
-        self._think, self._unthink = tags or (None, None)
+        self._think, self._unthink = tags or ("", "")
         call_markers = (calls.opener, calls.closer, *calls.separators) if calls else ()
         self.markers = tuple(filter(None, (self._think, self._unthink, *call_markers)))
         self._is_reasoning = bool(self._think and prompt_ending.rstrip().endswith(self._think))
