@@ -45,6 +45,11 @@ class _Record:
         return (np.array(self.hits) + _PRIOR_TRIALS * _LEVELS) / (np.array(self.trials) + _PRIOR_TRIALS)
 
     @property
+    def is_new(self) -> bool:
+        """So little is known that the terms should be revised after every round."""
+        return self.recent_trials < 4 * _PRIOR_TRIALS
+
+    @property
     def acceptance(self) -> float:
         return max(self.recent_hits / self.recent_trials, 1e-3)
 
@@ -101,7 +106,7 @@ class Controller:
                 self.draft_ms += drafting + self._unread[i] * costs.catch_up[i]
                 spent += drafting
                 self._unread[i] = 0
-                if self._probing[i]:  # A probe lasts one round.
+                if self._probing[i] or self._records[i].is_new:
                     self._credit[i], self._age = 0.0, _ROUNDS_A_PLAN
             else:
                 self._unread[i] += len(report.tokens)
@@ -126,7 +131,7 @@ class Controller:
         worth = float(np.max(np.cumsum(survival) - step * counts - prices))
         if thresholds[0] < 1:
             self._probing[i] = 0.0
-            return Plan(k, worth, 0, record.odds, thresholds, prices)
+            return Plan(k, worth, 0, record.odds, thresholds, prices, once=record.is_new)
 
         self._probing[i] = _LEAST_PROBING + _MOST_PROBING / thresholds[0] ** 2
         affordable = self._credit[i] >= self.costs.step[i] + self._unread[i] * self.costs.catch_up[i]

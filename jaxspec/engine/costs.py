@@ -87,7 +87,7 @@ def _measure(session: Session, speculator: Speculator, k: int) -> Costs:
     step, catch_up = np.zeros(len(drafters)), np.zeros(len(drafters))
     for i in costly:
         behind, level, without = np.min([drafter_sweep(i) for _ in range(_MIN_SWEEPS)], axis=0)
-        step[i] = max(level - without, 0) / steps
+        step[i] = max(level - without, 0.01 * without) / steps  # Noise must not make it look free.
         catch_up[i] = max(behind - without - step[i], 0) / len(prompt)
     session.forget()
     return Costs(verify.tolist(), step.tolist(), catch_up.tolist())
