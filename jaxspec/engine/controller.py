@@ -17,7 +17,9 @@ _PRIOR_TRIALS = 3  # A level is believed to be its own acceptance, as firmly as 
 _LEVEL_MEMORY = 0.99  # What is left of a level's record after one more trial of it,
 _RECENT_MEMORY = 0.97  # of a drafter's overall record, and of the rate after one more round.
 _HOPE = 0.6  # A new drafter's assumed acceptance.
+_HOPELESS = 0.03
 _ROUNDS_A_PLAN = 4
+_ROUNDS_A_SHIFT = 16  # While all drafters rest, terms are revised only this often.
 # Shares of the time that go to probing a resting drafter: a hopeless one, and one that almost pays.
 _LEAST_PROBING, _MOST_PROBING = 0.005, 0.1
 
@@ -70,37 +72,42 @@ class Controller:
         self._records = self._records_by_heat.setdefault(heat, [_Record() for _ in range(self._drafters)])
         self._unread = [unread] * self._drafters
         self._probing = [0.0] * self._drafters
-        self._plans: dict[int, np.ndarray] = {}
-        self._age = 0
+        self._plans: dict[int, list[Plan]] = {}
+        self._age = self._rounds = 0
         self._on_a_run = False
         self.draft_ms = self.verify_ms = 0.0  # As the costs apportion this request's rounds.
 
     def wanted_width(self) -> int:
-        """Where a wider round costs more even with dead rows, it is kept for runs of full acceptance."""
+        """0 while every drafter rests. The wider of two rounds is kept for runs of full acceptance."""
+        if not any(plan.limit for plan in self._terms(self.widths[0])):
+            return 0
         return self.widths[-1] if self._on_a_run else self.widths[0]
 
     def plans(self, k: int) -> np.ndarray:
-        if k not in self._plans:
-            plans = [self._plan(i, k).pack() for i in range(self._drafters)]
-            self._plans[k] = np.array(plans, np.float32).reshape(self._drafters, Plan.size(k))
-        return self._plans[k]
+        plans = [plan.pack() for plan in self._terms(k)] if k else np.zeros((self._drafters, Plan.size(0)))
+        return np.array(plans, np.float32).reshape(self._drafters, Plan.size(k))
 
     def update(self, report: Report) -> None:
-        if not report.proposals or not report.tokens:
+        if not self._drafters or not report.tokens:
             return
-        for record, proposal in zip(self._records, report.proposals, strict=True):
+        for record, proposal in zip(self._records, report.proposals, strict=False):  # A round of K = 0 has none.
             record.add(proposal, report.tokens)
         self._on_a_run = len(report.tokens) > self.widths[0]
-        self._age += 1
+        self._age, self._rounds = self._age + 1, self._rounds + 1
         if self.costs:
             self._account(report, self.costs)
-        if self._age >= _ROUNDS_A_PLAN:
+        if self._age >= (_ROUNDS_A_PLAN if report.proposals else _ROUNDS_A_SHIFT):
             self._plans, self._age = {}, 0
+
+    def _terms(self, k: int) -> list[Plan]:
+        if k not in self._plans:
+            self._plans[k] = [self._plan(i, k) for i in range(self._drafters)]
+        return self._plans[k]
 
     def _account(self, report: Report, costs: Costs) -> None:
         spent = costs.verify[min(report.drafted, len(costs.verify) - 1)]
         self.verify_ms += spent
-        for i, proposal in enumerate(report.proposals):
+        for i, proposal in enumerate(report.proposals or [Proposal([], [])] * self._drafters):
             if proposal.tokens:
                 drafting = len(proposal.tokens) * costs.step[i]
                 self.draft_ms += drafting + self._unread[i] * costs.catch_up[i]
@@ -126,7 +133,9 @@ class Controller:
         verify = np.interp(np.arange(k + 1), np.arange(len(self.costs.verify)), self.costs.verify)
         prices, step = rate * (verify[1:] - verify[0]), rate * self.costs.step[i]
         if step == 0:
-            return Plan(k, np.inf, 0, record.odds, -np.ones(k), prices)
+            # Even a free drafter costs a percent or two, so one that is never right is asked only part of the time.
+            resting = record.acceptance < _HOPELESS and self._rounds // _ROUNDS_A_SHIFT % 4 > 0
+            return Plan(0 if resting else k, np.inf, 0, record.odds, -np.ones(k), prices)
         thresholds = (step + rate * np.diff(verify)) / record.acceptance
         worth = float(np.max(np.cumsum(survival) - step * counts - prices))
         if thresholds[0] < 1:

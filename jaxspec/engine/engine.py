@@ -184,7 +184,8 @@ class Engine:
         """Compiles and measures now whatever the first request would otherwise wait for."""
         with self._lock:
             self._request += 1
-            self._prepare()
+            for k in (0, *self._prepare().widths):
+                self._session.programs.get("round", k)
 
     def reset(self) -> None:
         """Forgets the cached prefix."""

@@ -47,7 +47,9 @@ class Programs:
         weights, self._tree = jax.tree.flatten(state)
         self.weights = tuple(weights)
         burst = (
-            1 if speculator.target.ops.tile else min(_LONGEST_BURST, max(1, int(_BURST_BYTES / byte_count(weights))))
+            1
+            if speculator.target.ops.tile
+            else min(_LONGEST_BURST, max(1, int(_BURST_BYTES / byte_count(state["target"]))))
         )
         # Each takes the modules, the state, one array from the host (spans or plans) and a static size.
         self._functions: dict[str, Callable[..., tuple[Any, step.State]]] = {
