@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from jaxspec.engine.results import Chunk, Result, Stats
     from jaxspec.models.errors import InputError
     from jaxspec.text.reply import ToolCall
+    from jaxspec.transform import fwht
 
-__all__ = ["Chunk", "Engine", "InputError", "Result", "Stats", "ToolCall", "load"]
+__all__ = ["Chunk", "Engine", "InputError", "Result", "Stats", "ToolCall", "fwht", "load"]
 
 # Imported on first use, so that `import jaxspec` and `--help` load no JAX.
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "Result": "engine.results",
     "Stats": "engine.results",
     "ToolCall": "text.reply",
+    "fwht": "transform",
     "load": "engine.loading",
 }
 

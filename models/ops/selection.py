@@ -10,12 +10,18 @@ from jaxspec.models.ops.interface import Ops
 from jaxspec.models.ops.native import NativeOps
 from jaxspec.models.ops.portable import PortableOps
 
+_EXTRAS = {"gpu": "the extra `cuda` (NVIDIA) or `rocm` (AMD)", "tpu": "the extra `tpu`"}
+_GPUS = ("gpu", "cuda", "rocm")
+
 
 def choose_device(kind: str | None) -> jax.Device:
     try:
         return jax.devices(kind)[0]
     except RuntimeError as error:
-        raise InputError(f"JAX finds no {kind} device. Install its plugin for JAX, or use --device cpu.") from error
+        remedy = (
+            f"Install jaxspec with {_EXTRAS[kind]} and check the driver" if kind in _EXTRAS else "Unset JAX_PLATFORMS"
+        )
+        raise InputError(f"JAX finds no {kind or 'usable'} device. {remedy}, or choose another --device.") from error
 
 
 def why_not_native(platform: str) -> str | None:
@@ -36,12 +42,39 @@ def _native() -> NativeOps:
     return NativeOps()
 
 
+def _local_devices(platform: str) -> list[jax.Device]:
+    """Empty where a program is lowered for a platform that this machine lacks."""
+    try:
+        return jax.devices(platform)
+    except RuntimeError:
+        return []
+
+
+def why_not_pallas(platform: str) -> str | None:
+    if platform not in ("cpu", "tpu", *_GPUS):
+        return f"Pallas has no compiler for the platform {platform}"
+    if jax.__version_info__ < (0, 10):
+        return f"the Pallas kernels need JAX 0.10 or later, not {jax.__version__} (upgrade JAX)"
+    for device in _local_devices(platform) if platform in _GPUS else ():
+        capability = str(device.compute_capability)  # AMD's are names, such as gfx942.
+        if capability[0].isdigit() and float(capability) < 8:
+            return f"the Pallas kernels need compute capability 8.0 (Ampere), and the {device.device_kind} has {capability}"
+    return None
+
+
+def _pallas(platform: str) -> Ops:
+    from jaxspec.models.ops.pallas import PallasOps
+
+    return PallasOps(on_tpu=platform == "tpu", interpret=platform == "cpu")
+
+
 def choose_ops(backend: str, platform: str) -> Ops:
     """`auto` falls back to the portable ops with a notice. A named backend that cannot run is an error."""
-    if backend == "xla" or (backend == "auto" and platform != "cpu"):
+    if backend == "xla":
         return PortableOps()
-    if not (obstacle := why_not_native(platform)):
-        return _native()
+    native = backend == "native" or (backend == "auto" and platform == "cpu")
+    if not (obstacle := why_not_native(platform) if native else why_not_pallas(platform)):
+        return _native() if native else _pallas(platform)
     if backend != "auto":
         raise InputError(f"--backend {backend} cannot run: {obstacle}. --backend xla runs everywhere.")
     notices.warning("Using the slower portable ops: %s.", obstacle)

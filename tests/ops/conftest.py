@@ -5,10 +5,31 @@ import pytest
 
 from jaxspec import cpu_kernels
 from jaxspec.models.ops.native import NativeOps
-from jaxspec.models.ops.selection import choose_ops, why_not_native
+from jaxspec.models.ops.selection import choose_ops, why_not_native, why_not_pallas
 
 PLATFORM = jax.default_backend()
 NATIVE = [] if why_not_native(PLATFORM) else [f"native-{name}" for name in cpu_kernels.instruction_sets()]
+PALLAS = [] if why_not_pallas(PLATFORM) else ["pallas"]
+
+# Interpreting a kernel means compiling it for the CPU, which takes seconds. These are the cases of each test that
+# run by default; the others count as slow. Tests that are not named run in full.
+INTERPRETED_BY_DEFAULT = {
+    "test_embedding_is_the_stored_row": ("Q4_K", "Q5_1", "BF16"),
+    "test_product_at_tile_edges": ("Q5_0", "F32", "F16", "BF16"),
+    "test_norm_bias_activation_and_residual": ("F32+F32-swiglu",),
+    "test_very_large_and_very_small_matrices": ("Q4_0-2051-4128",),
+    "test_attention": ("odd group", "short window, sinks", "q8_0 unrotated, prefill", "q4_0"),
+    "test_every_size": ("1", "64", "128", "512"),
+    "test_distribution": (),
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items if PLATFORM == "cpu" else ():
+        test, _, case = item.name.removesuffix("]").partition("[pallas-")
+        if case and case not in INTERPRETED_BY_DEFAULT.get(test, [case]):
+            item.add_marker(pytest.mark.oracle)
 
 
 def backend(name):
@@ -21,7 +42,7 @@ def backend(name):
     cpu_kernels.select_instruction_set(before)
 
 
-@pytest.fixture(params=["xla", *NATIVE])
+@pytest.fixture(params=["xla", *NATIVE, *PALLAS])
 def ops(request):
     yield from backend(request.param)
 

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxspec.models.matrix import FLOAT_TYPES
+from jaxspec.models.checkpoints.tensor_types import BLOCK_SIZES
+from jaxspec.models.matrix import FLOAT_TYPES, Matrix
 from jaxspec.models.ops.interface import ACTIVATIONS, GATED, Norm
 from tests.support import op_references as reference
 from tests.support.op_references import assert_close, live_mask, make_rows, normal
@@ -29,13 +30,18 @@ def tolerance(ops, types):
     return 0.06 if ops.name == "native" else 0.02
 
 
+def columns_for(type):
+    """Few powers of two divide these."""
+    return {1: 203, 32: 352, 256: 768}[BLOCK_SIZES[type][0]]
+
+
 def with_dead_rows_spoiled(x, rows):
     return np.where(live_mask(rows)[:, None], x, np.float32(np.nan))
 
 
 @pytest.mark.parametrize("type", WEIGHT_TYPES)
 def test_embedding_is_the_stored_row(ops, type):
-    matrix = random_matrix(type, 77, 83 if type in FLOAT_TYPES else 512)
+    matrix = random_matrix(type, 77, columns_for(type))
     ids, rows = np.random.default_rng(0).permutation(80).astype(np.int32) % 77, make_rows(40, [40, 38])
     embedded = jax.jit(ops.embed)(ids, rows, ops.pack(matrix))
     assert_close(np.asarray(embedded)[:78], exact_values(matrix)[ids[:78]], 2e-6)
@@ -43,7 +49,7 @@ def test_embedding_is_the_stored_row(ops, type):
 
 @pytest.mark.parametrize("type", WEIGHT_TYPES)
 def test_product_at_tile_edges(ops, type):
-    columns = 203 if type in FLOAT_TYPES else 768 if "_K" in type or type == "IQ4_XS" else 352
+    columns = columns_for(type)
     matrix, x = random_matrix(type, 77, columns), normal(1, 100, columns)
     packed, expected = ops.pack(matrix), x @ exact_values(matrix).T
     for count in ROW_COUNTS:
@@ -107,8 +113,9 @@ def test_activations_beyond_the_range_of_float16(ops):
 
 @pytest.mark.parametrize("type", WEIGHT_TYPES)
 def test_packing_widens_nothing(ops, type):
-    matrix = random_matrix(type, 256, 1024)
-    packed, abstract = ops.pack(matrix), ops.pack(matrix.__class__(type, 256, 1024))
+    columns = 2880 if BLOCK_SIZES[type][0] == 32 else 1024
+    matrix = random_matrix(type, 256, columns)
+    packed, abstract = ops.pack(matrix), ops.pack(Matrix(type, 256, columns))
     assert sum(array.nbytes for array in packed.arrays) <= 1.04 * matrix.read().nbytes
     assert [(a.shape, a.dtype) for a in packed.arrays] == [(a.shape, a.dtype) for a in abstract.arrays]
 

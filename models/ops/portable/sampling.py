@@ -1,11 +1,16 @@
 """Gumbel-max sampling in plain JAX. The noise has the same bits as cpu_kernels/src/noise.h."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
 from jaxspec.models.ops.interface import Rows, SamplerSettings
+
+_MIDDLE_KEY = np.uint32(2**31)
+_DIGIT_BITS = 4
 
 
 def _mix(x: Array) -> Array:
@@ -14,7 +19,9 @@ def _mix(x: Array) -> Array:
     return x ^ x >> 16
 
 
-def gumbel_noise(settings: UInt32[Array, "rows 8"], positions: Int[Array, " rows"], size: int) -> Float[Array, "rows size"]:
+def gumbel_noise(
+    settings: UInt32[Array, "rows 8"], positions: Int[Array, " rows"], size: int
+) -> Float[Array, "rows size"]:
     """A pure function of (seed, choice, position, token id)."""
     low, high, choice = (settings[:, i, None] for i in (5, 6, 7))
     first, second = (
@@ -32,33 +39,60 @@ def _penalize(logits: Array, history: Array, positions: Array, penalty: Array) -
     return jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
 
 
-def _lowest_kept(logits: Array, temperature: Array, top_k: Array, top_p: Array) -> Array:
-    """The smallest logit that top-k and then top-p leave."""
-    ranked = -jnp.sort(-logits, axis=1)
-    size = logits.shape[1]
-    kept = ranked >= jnp.take_along_axis(ranked, jnp.where(top_k > 0, jnp.minimum(top_k, size), size) - 1, axis=1)
-    mass = jnp.where(kept, jnp.exp((ranked - ranked[:, :1]) / temperature), 0)
-    kept &= (jnp.cumsum(mass, axis=1) - mass < top_p * mass.sum(1, keepdims=True)) | (top_p >= 1)
-    return jnp.min(jnp.where(kept, ranked, ranked[:, :1]), axis=1, keepdims=True)
+def _ordered(logits: Array) -> Array:
+    """Unsigned integers in the order of the floats."""
+    bits = jax.lax.bitcast_convert_type(jnp.abs(logits), jnp.uint32)
+    return jnp.where(logits < 0, _MIDDLE_KEY - bits, _MIDDLE_KEY + bits)
+
+
+def _highest_floor(keys: Array, weights: Array, goal: Array, unroll: bool) -> Array:
+    """The highest key such that those from it up weigh `goal`, or 0. Finding it by digits is quicker than a sort."""
+
+    def add_digit(floor: Array, shift: Array) -> tuple[Array, None]:
+        candidates = floor + (jnp.arange(1, 2**_DIGIT_BITS, dtype=jnp.uint32) << shift)
+        reached = jnp.where(keys[:, None] >= candidates[..., None], weights[:, None], 0).sum(2) >= goal
+        return jnp.where(reached, candidates, floor).max(1, keepdims=True), None
+
+    shifts = np.arange(0, 32, _DIGIT_BITS, dtype=np.uint32)[::-1]
+    return jax.lax.scan(add_digit, jnp.zeros((len(keys), 1), jnp.uint32), shifts, unroll=unroll)[0]
+
+
+def _unless_unused(used: Array, floor: Callable[[], Array]) -> Array:
+    """A filter's search costs more than all the rest, so it runs only if some row asks for it."""
+    unfiltered = jnp.zeros(used.shape, jnp.uint32)
+    return jax.lax.cond(used.any(), lambda: jnp.where(used, floor(), unfiltered), lambda: unfiltered)
+
+
+def _kept(logits: Array, temperature: Array, top_k: Array, top_p: Array, min_p: Array, unroll: bool) -> Array:
+    keys, peak, random = _ordered(logits), logits.max(1, keepdims=True), temperature > 0
+    kept = keys >= _unless_unused(
+        random & (top_k > 0), lambda: _highest_floor(keys, jnp.ones_like(keys), top_k, unroll)
+    )
+
+    def nucleus_floor() -> Array:
+        mass = jnp.where(kept, jnp.exp((logits - peak) / jnp.maximum(temperature, 1e-30)), 0)
+        return _highest_floor(
+            keys, mass, jnp.maximum(top_p * mass.sum(1, keepdims=True), 0.5), unroll
+        )  # The peak has 1.
+
+    kept &= keys >= _unless_unused(random & (top_p < 1), nucleus_floor)
+    return kept & (logits >= peak + temperature * jnp.log(min_p)) | ~random
 
 
 def sample(
-    logits: Float[Array, "rows vocabulary"], rows: Rows, history: Int[Array, "slots capacity"], settings: SamplerSettings
+    logits: Float[Array, "rows vocabulary"],
+    rows: Rows,
+    history: Int[Array, "slots capacity"],
+    settings: SamplerSettings,
+    unroll: bool = False,
 ) -> tuple[Int[Array, " rows"], Float[Array, " rows"]]:
     slots, positions = jnp.repeat(rows.slot, rows.width), rows.positions.reshape(-1)
     settings = settings[slots]
     temperature, top_p, min_p, penalty = jax.lax.bitcast_convert_type(settings[:, :4], jnp.float32).T[:, :, None]
-    top_k = settings[:, 4:5].astype(jnp.int32)
 
     logits = _penalize(logits, history[slots], positions, penalty)
-    floor = jax.lax.cond(  # The sort costs more than a small model's whole pass.
-        jnp.any((temperature > 0) & ((top_k > 0) | (top_p < 1))),
-        lambda: _lowest_kept(logits, jnp.maximum(temperature, 1e-30), top_k, top_p),
-        lambda: jnp.full_like(temperature, -jnp.inf),
-    )
-    floor = jnp.maximum(floor, logits.max(1, keepdims=True) + temperature * jnp.log(min_p))
     noisy = logits + temperature * gumbel_noise(settings, positions, logits.shape[1])
-    scores = jnp.where((logits >= floor) | (temperature == 0), noisy, -jnp.inf)
+    scores = jnp.where(_kept(logits, temperature, settings[:, 4:5], top_p, min_p, unroll), noisy, -jnp.inf)
     tokens = jnp.argmax(scores, axis=1)
     runner_up = jnp.max(jnp.where(jnp.arange(logits.shape[1]) == tokens[:, None], -jnp.inf, scores), axis=1)
     return tokens.astype(jnp.int32), scores.max(1) - runner_up

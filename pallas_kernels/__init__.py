@@ -1,0 +1,1 @@
+"""Kernels for GPUs (through Triton) and TPUs. With `interpret`, each also runs on a CPU."""

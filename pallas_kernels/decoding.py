@@ -1,0 +1,109 @@
+"""Turns planes into weights. Only elementwise operations appear, so Triton, Mosaic and XLA all run this one routine."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxspec.pallas_kernels.layout import Field, Layout
+
+# Gives one of a step's words, by the plane's number and the word's. Words of all planes must broadcast together.
+WordReader = Callable[[int, int], Array]
+
+
+def _as_float(bits: Array) -> Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def convert_half(bits: Array) -> Array:
+    return lax.bitcast_convert_type(bits.astype(jnp.int16), jnp.float16).astype(jnp.float32)
+
+
+def compute_half(bits: Array) -> Array:
+    """For TPUs, which have no float16. Subnormal factors are common in the K types."""
+    magnitude = bits & 0x7FFF
+    value = jnp.where(
+        magnitude < 1024, magnitude.astype(jnp.float32) * 2.0**-24, _as_float((magnitude << 13) + (112 << 23))
+    )
+    return jnp.where(bits == magnitude, value, -value)
+
+
+def _plus_power(mantissa: Array, bits: int) -> Array:
+    """2 ** bits plus the integer in a mantissa's top bits. GPUs convert integers at a quarter of this speed."""
+    return _as_float(mantissa | (127 + bits) << 23)
+
+
+def _look_up(levels: tuple[int, ...], codes: Array) -> Array:
+    """No gather is needed, since sixteen bytes fit four constants."""
+    words = np.array(levels, np.uint8).view("<i4").tolist()
+    odd = codes & 4 != 0
+    word = jnp.where(codes < 8, jnp.where(odd, words[1], words[0]), jnp.where(odd, words[3], words[2]))
+    return word >> ((codes & 3) << 3) & 255
+
+
+def decode_step(
+    layout: Layout, groups: int, read: WordReader, half: Callable[[Array], Array] = convert_half
+) -> Iterator[Float[Array, "..."]]:
+    """The float32 weights of each of a step's first groups."""
+    format = layout.format
+    places = {
+        field: (number, place) for number, plane in enumerate(layout.planes) for field, place in plane.places.items()
+    }
+
+    @functools.cache
+    def word(number: int, index: int) -> Array:
+        return read(number, index).astype(jnp.int32)
+
+    def bits_of(field: Field, to: int = 0) -> Array:
+        number, (index, shift, bits) = places[field]
+        moved = word(number, index) >> shift - to if shift >= to else word(number, index) << to - shift
+        return moved & (2**bits - 1) << to
+
+    @functools.cache
+    def float_of(field: Field) -> Array:
+        return half(bits_of(field))
+
+    def product(float_name: str, integer_name: str, group: int, zero: int) -> Array:
+        if not (bits := format.scale_bits):
+            return float_of((float_name, group))
+        return float_of((float_name, 0)) * (
+            _plus_power(bits_of((integer_name, group), 23 - bits), bits) - (2**bits + zero)
+        )
+
+    bits = 8 if format.levels else format.low_bits + format.high_bits
+    for group in range(groups):
+        if format.is_float4:  # With its sign moved up, the code is a float16 of 2 ** -14 times its value.
+            code = bits_of(("low", group), 9)
+            yield half((code | code << 3) & 0x8E00) * (_as_float(bits_of(("factor", group), 23)) * 2.0**14)
+            continue
+        if format.levels:
+            mantissa = _look_up(format.levels, bits_of(("low", group))) << 23 - bits
+        else:
+            mantissa = bits_of(("low", group), 23 - bits)
+        if format.high_bits:
+            mantissa |= bits_of(("high", group), 23 - format.high_bits)
+        scale = product("factor", "scale", group, format.scale_zero)
+        offset = scale * -(2.0**bits + format.zero)
+        if format.has_offset:
+            offset += product("offset", "minimum", group, 0)
+        yield _plus_power(mantissa, bits) * scale + offset
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def take_rows(layout: Layout, planes: Sequence[Array], ids: Int[Array, " rows"]) -> Float[Array, "rows inputs"]:
+    """Some rows of a matrix, in plain XLA: an embedding reads too little to need a kernel."""
+    taken = [
+        jnp.take(words, ids, plane.output_axis, mode="clip").swapaxes(plane.output_axis, 2)
+        for words, plane in zip(planes, layout.planes, strict=True)
+    ]
+
+    def read(number: int, word: int) -> Array:
+        words = taken[number][word :: layout.planes[number].words]
+        return jnp.pad(words, ((0, layout.steps - len(words)), (0, 0), (0, 0)))
+
+    groups = list(decode_step(layout, layout.groups, read))
+    return jnp.stack(groups, axis=1).reshape(-1, len(ids))[: layout.inputs].T

@@ -1,0 +1,159 @@
+"""The one packed layout that holds every GGUF type.
+
+A matrix's inputs are cut into steps of 256, of which the last may be short, and those into groups that share a scale:
+
+    weight = factor * scale * (code - zero) + offset * minimum
+
+Each part is a bit field in a plane, an integer array [words, lanes, outputs]. A plane of codes has a lane for each
+input of a group, and a word holds that input's code in several groups. So one shift and one mask give a whole
+[group, outputs] tile, with one scale for each output, and no value ever moves between lanes.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+STEP = 256
+OUTPUT_TILE = 64  # Outputs are padded to a multiple of this.
+
+Field = tuple[str, int]  # A part's name, and the group that it belongs to.
+
+_NONLINEAR = tuple(128 + level for level in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
+
+
+class Format(NamedTuple):
+    """Factors and offsets are float16. They belong to a group, or to a step in a type that has `scale_bits`."""
+
+    low_bits: int
+    high_bits: int = 0
+    zero: int = 0
+    has_offset: bool = False
+    group: int = 32
+    scale_bits: int = 0  # Of the minima too.
+    scale_zero: int = 0
+    levels: tuple[int, ...] = ()  # The byte that each code stands for, where they are not evenly spaced.
+    is_float4: bool = False  # Then the codes are floats, and the factor is a byte of exponent.
+
+
+FORMATS = {
+    "Q8_0": Format(8, zero=128),
+    "Q4_0": Format(4, zero=8),
+    "Q4_1": Format(4, has_offset=True),
+    "Q5_0": Format(4, 1, zero=16),
+    "Q5_1": Format(4, 1, has_offset=True),
+    "Q2_K": Format(2, has_offset=True, group=16, scale_bits=4),
+    "Q3_K": Format(2, 1, zero=4, group=16, scale_bits=6, scale_zero=32),
+    "Q4_K": Format(4, has_offset=True, scale_bits=6),
+    "Q5_K": Format(4, 1, has_offset=True, scale_bits=6),
+    "Q6_K": Format(4, 2, zero=32, group=16, scale_bits=8, scale_zero=128),
+    "IQ4_NL": Format(4, zero=128, levels=_NONLINEAR),
+    "IQ4_XS": Format(4, zero=128, scale_bits=6, scale_zero=32, levels=_NONLINEAR),
+    "MXFP4": Format(4, is_float4=True),
+}
+
+
+class Place(NamedTuple):
+    word: int
+    shift: int
+    bits: int
+
+
+class Plane(NamedTuple):
+    places: dict[Field, Place]  # Within a step.
+    lanes: int
+    word_bits: int
+    lanes_last: bool  # Whether the array is [words, outputs, lanes] instead.
+
+    @classmethod
+    def of(cls, fields: dict[Field, int], lanes: int, word_bits: int, lanes_last: bool = False) -> "Plane":
+        places, at = {}, 0
+        for field, bits in fields.items():
+            if at % word_bits + bits > word_bits:  # No field straddles two words.
+                at += -at % word_bits
+            places[field] = Place(at // word_bits, at % word_bits, bits)
+            at += bits
+        return cls(places, lanes, word_bits, lanes_last)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(f"int{self.word_bits}")
+
+    @property
+    def words(self) -> int:
+        """In a whole step."""
+        return self.words_for(STEP)
+
+    @property
+    def output_axis(self) -> int:
+        return 1 if self.lanes_last else 2
+
+    def words_for(self, groups: int) -> int:
+        return max((place.word + 1 for (_, group), place in self.places.items() if group < groups), default=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    type: str
+    inputs: int
+    for_tpu: bool = False
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.type]
+
+    @property
+    def steps(self) -> int:
+        """A short last step included."""
+        return -(-self.inputs // STEP)
+
+    @property
+    def whole_steps(self) -> int:
+        return self.inputs // STEP
+
+    @property
+    def groups(self) -> int:
+        """In a whole step."""
+        return STEP // self.format.group
+
+    @property
+    def last_groups(self) -> int:
+        """In the short last step; 0 if there is none."""
+        return self.inputs % STEP // self.format.group
+
+    @property
+    def runs(self) -> list[tuple[int, int, int]]:
+        """The runs of like steps: the first, the end, and the groups in each."""
+        both = (0, self.whole_steps, self.groups), (self.whole_steps, self.steps, self.last_groups)
+        return [run for run in both if run[0] < run[1]]
+
+    @functools.cached_property
+    def planes(self) -> tuple[Plane, ...]:
+        """One or two planes of codes, then one of all that scales them."""
+        format = self.format
+
+        def fields(name: str, bits: int, count: int = self.groups) -> dict[Field, int]:
+            return {(name, group): bits for group in range(count) if bits}
+
+        def codes(name: str, bits: int) -> Plane:
+            word_bits = max(
+                8, math.gcd(32, bits * self.groups, bits * self.last_groups)
+            )  # So a short step fills them too.
+            # Triton decodes narrow words in registers only if a thread's neighbouring words are of one output.
+            return Plane.of(fields(name, bits), format.group, word_bits, word_bits < 32 and not self.for_tpu)
+
+        floats = 1 if format.scale_bits else self.groups
+        scaling = fields("factor", 8 if format.is_float4 else 16, floats) | fields(
+            "offset", 16 * format.has_offset, floats
+        )
+        scaling = dict(sorted(scaling.items(), key=lambda item: item[0][1]))
+        scaling |= fields("scale", format.scale_bits) | fields("minimum", format.scale_bits * format.has_offset)
+        high = [codes("high", format.high_bits)] if format.high_bits else []
+        return codes("low", format.low_bits), *high, Plane.of(scaling, 1, 32)
+
+    def shape_of(self, plane: Plane, outputs: int) -> tuple[int, int, int]:
+        words = self.whole_steps * plane.words + plane.words_for(self.last_groups)
+        outputs += -outputs % OUTPUT_TILE
+        return (words, outputs, plane.lanes) if plane.lanes_last else (words, plane.lanes, outputs)

@@ -1,0 +1,60 @@
+"""Packed weights times bfloat16 activations. Outputs lie along the lanes, so decoding moves nothing between them."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array, Float, Shaped
+
+from jaxspec.pallas_kernels.decoding import compute_half, decode_step
+from jaxspec.pallas_kernels.layout import STEP, Layout, Plane
+
+_MOST_ROWS, _MOST_OUTPUTS = 256, 1024  # In one block.
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "interpret"))
+def matmul(
+    layout: Layout,
+    planes: Sequence[Shaped[Array, "words lanes padded_outputs"]],
+    x: Float[Array, "rows inputs"],
+    *,
+    interpret: bool,
+) -> Float[Array, "rows padded_outputs"]:
+    rows, outputs = len(x), planes[0].shape[2]
+    row_tile, output_tile = min(rows + -rows % 16, _MOST_ROWS), min(outputs, _MOST_OUTPUTS)
+    x = jnp.pad(x.astype(jnp.bfloat16), ((0, -rows % row_tile), (0, -layout.inputs % STEP)))
+
+    def dequantizing_matmul(x: Any, planes: Any, out: Any) -> None:
+        step = pl.program_id(2)
+
+        @pl.when(step == 0)
+        def clear() -> None:
+            out[...] = jnp.zeros(out.shape, jnp.float32)
+
+        def add(groups: int) -> None:
+            weights = list(decode_step(layout, groups, lambda number, word: planes[number][word], compute_half))
+            weights += [jnp.zeros_like(weights[0])] * (layout.groups - groups)
+            operands = x[...], jnp.concatenate(weights).astype(jnp.bfloat16)
+            if interpret:  # XLA cannot multiply bfloat16 at every shape on a CPU.
+                operands = operands[0].astype(jnp.float32), operands[1].astype(jnp.float32)
+            out[...] += jnp.dot(*operands, preferred_element_type=jnp.float32)
+
+        for start, stop, groups in layout.runs:
+            pl.when((step >= start) & (step < stop))(functools.partial(add, groups))
+
+    def block_of(plane: Plane) -> pl.BlockSpec:
+        return pl.BlockSpec((plane.words, plane.lanes, output_tile), lambda i, j, step: (step, 0, j))
+
+    return pl.pallas_call(
+        dequantizing_matmul,
+        jax.ShapeDtypeStruct((len(x), outputs), jnp.float32),
+        grid=(len(x) // row_tile, pl.cdiv(outputs, output_tile), layout.steps),
+        in_specs=[pl.BlockSpec((row_tile, STEP), lambda i, j, step: (i, step)), list(map(block_of, layout.planes))],
+        out_specs=pl.BlockSpec((row_tile, output_tile), lambda i, j, step: (i, j)),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary")),
+        interpret=interpret,
+    )(x, list(planes))[:rows]
