@@ -20,8 +20,8 @@ _HOPE = 0.6  # A new drafter's assumed acceptance.
 _HOPELESS = 0.03
 _ROUNDS_A_PLAN = 4
 _ROUNDS_A_SHIFT = 16  # While all drafters rest, terms are revised only this often.
-# Shares of the time that go to probing a resting drafter: a hopeless one, and one that almost pays.
-_LEAST_PROBING, _MOST_PROBING = 0.005, 0.1
+# Shares of the time that go to a resting drafter: for probes, for keeping up, and more when it almost pays.
+_PROBING, _MOST_KEEPING_UP, _HOPEFUL_PROBING = 0.003, 0.021, 0.1
 
 
 class _Record:
@@ -142,6 +142,7 @@ class Controller:
             self._probing[i] = 0.0
             return Plan(k, worth, 0, record.odds, thresholds, prices, once=record.is_new)
 
-        self._probing[i] = _LEAST_PROBING + _MOST_PROBING / thresholds[0] ** 2
+        reading = rate * self.costs.catch_up[i]
+        self._probing[i] = _PROBING + reading * (reading < _MOST_KEEPING_UP) + _HOPEFUL_PROBING / thresholds[0] ** 2
         affordable = self._credit[i] >= self.costs.step[i] + self._unread[i] * self.costs.catch_up[i]
         return Plan(int(affordable), 1.0, 0, record.odds, -np.ones(k), prices, once=affordable)
