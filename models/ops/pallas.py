@@ -10,8 +10,8 @@ from jax import Array
 
 from jaxspec.models.errors import notices
 from jaxspec.models.matrix import FLOAT_TYPES, Matrix
-from jaxspec.models.ops.interface import Heads, Packed, Pages, Rows
-from jaxspec.models.ops.portable import PortableOps, sampling
+from jaxspec.models.ops.interface import DeltaMemory, Heads, Packed, Pages, Rows
+from jaxspec.models.ops.portable import PortableOps, delta_rule, sampling
 from jaxspec.models.ops.portable.experts import Blocks
 from jaxspec.pallas_kernels import packing
 from jaxspec.pallas_kernels.decoding import take_rows
@@ -100,6 +100,11 @@ class PallasOps(PortableOps):
                 return self._kernels.attend(*operands, window=heads.window, interpret=self.interpret)
             _note_portable_attention(obstacle)
         return super().attend(queries, rows, pages, layer, heads, sinks)
+
+    def recur(self, *operands: Any) -> tuple[Array, DeltaMemory]:
+        if self.on_tpu:
+            return super().recur(*operands)
+        return delta_rule.recur_with(functools.partial(self._kernels.recur, interpret=self.interpret), *operands)
 
     def fwht(self, x: Array) -> Array:
         return self._kernels.fwht(x, interpret=self.interpret)

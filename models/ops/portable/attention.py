@@ -11,7 +11,9 @@ _CHUNK_PAGES = 8
 _NO_SCORE = -1e30
 
 
-def apply_rope(x: Float[Array, "rows heads size"], turns: Float[Array, "rows 2*pairs"]) -> Float[Array, "rows heads size"]:
+def apply_rope(
+    x: Float[Array, "rows heads size"], turns: Float[Array, "rows 2*pairs"]
+) -> Float[Array, "rows heads size"]:
     cos, sin = jnp.split(turns[:, None], 2, axis=-1)
     first, second, rest = jnp.split(x, [cos.shape[-1], turns.shape[-1]], axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
@@ -46,7 +48,9 @@ def attend(
     peak = jnp.full(shape, _NO_SCORE) if sinks is None else jnp.broadcast_to(sinks.reshape(heads.kv, -1, 1), shape)
     total = jnp.full(shape, 0.0 if sinks is None else 1.0)
     end = jnp.max(jnp.where(rows.count > 0, rows.start + rows.count, 0))
-    first = jnp.maximum(jnp.min(jnp.where(rows.count > 0, rows.start, end)) - heads.window + 1, 0) if heads.window else 0
+    first = (
+        jnp.maximum(jnp.min(jnp.where(rows.count > 0, rows.start, end)) - heads.window + 1, 0) if heads.window else 0
+    )
     sums = (peak, total, jnp.zeros_like(queries))
     _, total, output = jax.lax.fori_loop(first // chunk_tokens, -(-end // chunk_tokens), add_chunk, sums)
     return output / jnp.maximum(total, 1.0)  # The peak's own weight is 1, so only dead rows have less.

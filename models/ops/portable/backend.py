@@ -204,6 +204,10 @@ class PortableOps(Ops):
     def new_delta_state(self, layers: int, slots: int, heads: DeltaHeads) -> Array:
         return jnp.zeros((layers, slots, heads.values, heads.key_size, heads.value_size))
 
+    def recur(self, *operands: Any) -> tuple[Array, DeltaMemory]:
+        """Takes the operands of `delta_rule.recur`."""
+        return delta_rule.recur(*operands)
+
     @functools.partial(jax.named_call, name="delta rule")
     def delta_rule(
         self,
@@ -217,7 +221,7 @@ class PortableOps(Ops):
     ) -> tuple[Array, DeltaMemory]:
         channels, gates, scalars = jnp.split(x, [heads.channels, x.shape[1] - 2 * heads.values], axis=1)
         entries = jnp.concatenate([channels, scalars], axis=1).reshape(len(rows.spans), rows.width, -1)
-        read, memory = delta_rule.recur(entries, rows, memory, advance, layer, heads, weights)
+        read, memory = self.recur(entries, rows, memory, advance, layer, heads, weights)
         normed = normalize(read, Norm(weights.norm, None, weights.epsilon, False))
         return normed.reshape(gates.shape) * jax.nn.silu(gates), memory
 

@@ -43,16 +43,26 @@ def _encode(x: Array, format: CacheFormat) -> PagePool:
     return PagePool(first | second << 4, scales)
 
 
-def write(pages: Pages, layer: Array, rows: Rows, keys_and_values: Float[Array, "spans width 2 kv_heads size"]) -> PagePool:
+def write(
+    pages: Pages, layer: Array, rows: Rows, keys_and_values: Float[Array, "spans width 2 kv_heads size"]
+) -> PagePool:
     pool: PagePool = pages.pool
     page = pages.table[rows.slot[:, None], rows.positions // PAGE_TOKENS]
-    where = (layer, slice(None), slice(None), jnp.where(rows.live, page, pool.cells.shape[3]), rows.positions % PAGE_TOKENS)
+    where = (
+        layer,
+        slice(None),
+        slice(None),
+        jnp.where(rows.live, page, pool.cells.shape[3]),
+        rows.positions % PAGE_TOKENS,
+    )
     new = _encode(keys_and_values, pages.format)
     scales = None if pool.scales is None else pool.scales.at[where].set(new.scales, mode="drop")
     return PagePool(pool.cells.at[where].set(new.cells, mode="drop"), scales)
 
 
-def read(pool: PagePool, layer: Array, ids: Int[Array, "spans n"]) -> Float[Array, "spans n 2 kv_heads page_tokens size"]:
+def read(
+    pool: PagePool, layer: Array, ids: Int[Array, "spans n"]
+) -> Float[Array, "spans n 2 kv_heads page_tokens size"]:
     cells = pool.cells[layer, :, :, ids]
     if pool.scales is None:
         return cells.astype(jnp.float32)
