@@ -81,7 +81,7 @@ def test_each_drafter_and_length_on_a_model_of_all_weight_types(pair_of, kind):
 @pytest.mark.parametrize("type", WEIGHT_TYPES)
 def test_each_drafter_and_length_on_each_weight_type(pair_of, type):
     target, small = pair_of(type)
-    assert_same_text(jaxspec.load(target, "none", draft_precision="exact"), kinds(small).values(), LENGTHS)
+    assert_same_text(jaxspec.load(target, "none", draft_precision="exact", threads=1), kinds(small).values(), LENGTHS)
 
 
 def test_on_xla(tiny_model, small_model):
