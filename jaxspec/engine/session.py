@@ -46,6 +46,7 @@ class Session:
     def allocate(self) -> State:
         if self._state is None:
             self._state, self._cached = self.programs.new_state(), 0
+            self._save()  # So that no request waits for the copy to compile.
         return self._state
 
     def forget(self) -> None:

@@ -143,7 +143,7 @@ class Pages:
 
     pool: Pool
     table: Int[Array, "slots pages_per_slot"]
-    format: CacheFormat = static()
+    format: CacheFormat = static()  # noqa: RUF009  (a field, not a default)
 
 
 @dataclasses.dataclass(frozen=True)
