@@ -18,7 +18,7 @@ from benchmarks.common import (
     model_file,
 )
 from benchmarks.files import WRONG_DRAFTER
-from jaxspec.measuring.comparison import BASELINE, run_trials, summarise
+from jaxspec.measuring.comparison import BASELINE, run_trials, summarise, warm_up
 from jaxspec.measuring.energy import EnergyMeter
 from jaxspec.measuring.tables import ranged
 
@@ -46,12 +46,12 @@ def measure_file(arguments: argparse.Namespace, path: Path) -> Iterator[tuple[st
         "always-wrong drafter": Case("conversation", drafter_file=WRONG_DRAFTER),
     }
     plain = jaxspec.load(str(path), draft=BASELINE, threads=arguments.threads)
-    plain.warm_up()
+    warm_up(plain)
     for label in filter(arguments.selects, cases):
         case = cases[label]
         # A new engine for each case, so that no row depends on what the controller learnt in another.
         drafted = plain.with_draft(str(model_file(arguments, case.drafter_file)) if case.drafter_file else "auto")
-        drafted.warm_up()
+        warm_up(drafted)
         requests = evenly_spaced(workloads[case.workload], arguments.prompts)
         sampling = {"max_tokens": arguments.tokens, "temperature": case.temperature, "seed": 0}
         pairs = max(arguments.repeats or PAIRS, len(requests))

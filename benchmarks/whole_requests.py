@@ -21,7 +21,7 @@ from benchmarks.common import (
     ratio_cell,
 )
 from benchmarks.ik_peer import CONTEXT, IkServer, ik_version
-from jaxspec.measuring.comparison import alternating_order, time_request
+from jaxspec.measuring.comparison import alternating_order, time_request, warm_up
 from jaxspec.measuring.energy import EnergyMeter
 from jaxspec.measuring.workloads import Request
 
@@ -53,7 +53,7 @@ def measure(arguments: argparse.Namespace, stored: Rows) -> Iterator[tuple[str, 
     engines = {DEFAULT: default, WITH_MODEL: default.with_draft(drafter)}
     engines[WITH_BOTH] = default.with_draft(["ngram", drafter])
     for engine in engines.values():
-        engine.warm_up()
+        warm_up(engine)
 
     def server_with(setting: str) -> IkServer:
         flags = [flag for stage in setting.split() if stage != "none" for flag in ("--spec-type", stage)]

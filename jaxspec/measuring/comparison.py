@@ -54,6 +54,12 @@ def alternating_order(names: Iterable[str], prompt_count: int, trials: int) -> I
         yield prompt, repeat, forwards[::-1] if (prompt + repeat) % 2 else forwards
 
 
+def warm_up(engine: "Engine") -> None:
+    """Compiles, then answers once: a first request also builds the tokenizer and the chat template."""
+    engine.warm_up()
+    engine.generate([{"role": "user", "content": "Hello"}], max_tokens=2)
+
+
 def run_trials(
     engines: Mapping[str, "Engine"],
     requests: Sequence[Request],

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-from jaxspec.measuring.comparison import BASELINE, Trial, run_trials, summarise
+from jaxspec.measuring.comparison import BASELINE, Trial, run_trials, summarise, warm_up
 from jaxspec.measuring.energy import EnergyMeter
 from jaxspec.measuring.machine import describe_machine
 from jaxspec.measuring.results import RUN_FORMAT, new_results
@@ -21,7 +21,7 @@ class DrafterBenchmark:
         self.engines, self.sampling = engines, sampling
         self.meter = EnergyMeter.of_this_machine()
         for engine in engines.values():
-            engine.warm_up()
+            warm_up(engine)
         self.results = new_results(
             RUN_FORMAT,
             model=model,
