@@ -81,7 +81,7 @@ def test_llama_cpp_reads_the_same_file(written, family, joined, tmp_path):
     ("family", "type"),
     [
         *((family, type) for family in FAMILIES for type in ("Q8_0", "Q4_K_M")),
-        *(("qwen3_5_moe_text", type) for type in ("Q4_1", "Q5_1", "Q2_K", "Q3_K_M", "IQ4_NL", "IQ4_XS", "IQ3_S")),
+        *(("qwen3_moe", type) for type in ("Q4_1", "Q5_1", "Q2_K", "Q3_K_M", "IQ4_NL", "IQ4_XS", "IQ3_S")),
         ("gpt_oss", "MXFP4_MOE"),
     ],
 )
