@@ -8,7 +8,7 @@ from jaxspec.models.matrix import Matrix
 
 _FLOAT_DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 # The offset of each float16 factor in a block, and the typical size of the random integers that it multiplies.
-HALF_FIELDS = {
+HALF_FIELDS: dict[str, dict[int, float]] = {
     "Q8_0": {0: 74},
     "Q4_0": {0: 4.6},
     "Q4_1": {0: 12, 2: 1.5},

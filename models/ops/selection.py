@@ -58,7 +58,7 @@ def why_not_pallas(platform: str) -> str | None:
     for device in _local_devices(platform) if platform in _GPUS else ():
         capability = str(device.compute_capability)  # AMD's are names, such as gfx942.
         if capability[0].isdigit() and float(capability) < 8:
-            return f"the Pallas kernels need compute capability 8.0 (Ampere), and the {device.device_kind} has {capability}"
+            return f"Pallas needs compute capability 8.0 (Ampere), and the {device.device_kind} has {capability}"
     return None
 
 

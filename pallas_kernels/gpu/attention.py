@@ -89,9 +89,9 @@ def paged_attention(*refs: Any, group: int, window: int, splits: int, kv_heads: 
         ]
         return new_peak, total * fade + weights.sum(1), weighted
 
-    turns = (lax.div(page - split + splits - 1, splits) for page in (first_page, end_page))
+    first_turn, end_turn = (lax.div(page - split + splits - 1, splits) for page in (first_page, end_page))
     empty = jnp.full(count, _NO_SCORE, jnp.float32), jnp.zeros(count), [jnp.zeros((count, piece)) for _ in features]
-    peaks[...], totals[...], weighted = lax.fori_loop(*turns, add_page, empty)
+    peaks[...], totals[...], weighted = lax.fori_loop(first_turn, end_turn, add_page, empty)
     for first, part in zip(features, weighted, strict=True):
         outputs[:, pl.ds(first, piece)] = part
 

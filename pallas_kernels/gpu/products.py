@@ -128,7 +128,7 @@ def grouped_matmul(
     outputs: int,
     interpret: bool,
 ) -> Float[Array, "blocks rows outputs"]:
-    """Each block times its own matrix in a stack of them. Blocks after the first `filled` read no weights, and give 0."""
+    """Each block times its own matrix of a stack. Blocks after the first `filled` read no weights, and give 0."""
     return _multiply(layout, planes, x, outputs, jnp.where(jnp.arange(len(x)) < filled, matrices, -1), interpret)
 
 

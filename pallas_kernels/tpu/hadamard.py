@@ -16,7 +16,7 @@ _BLOCK_VALUES = 1 << 17
 
 def _lane_matrix(size: int) -> Float[np.ndarray, "128 128"]:
     """Rows shorter than a register lie side by side in it, so their matrix repeats down the diagonal."""
-    matrix = np.ones((1, 1))
+    matrix: np.ndarray = np.ones((1, 1))
     while len(matrix) < min(size, _LANES):
         matrix = np.kron([[1, 1], [1, -1]], matrix)
     return np.kron(np.eye(_LANES // len(matrix)), matrix).astype(np.float32)

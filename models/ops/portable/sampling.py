@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, UInt32
 from jaxspec.models.ops.interface import Rows, SamplerSettings
 
 _MIDDLE_KEY = np.uint32(2**31)
-_DIGIT_BITS = 4
+_DIGIT_BITS = 2
 
 
 def _mix(x: Array) -> Array:
@@ -46,14 +46,16 @@ def _ordered(logits: Array) -> Array:
 
 
 def _highest_floor(keys: Array, weights: Array, goal: Array, unroll: bool) -> Array:
-    """The highest key such that those from it up weigh `goal`, or 0. Finding it by digits is quicker than a sort."""
+    """The highest key such that those from it up weigh `goal`, or 0. It is found a digit at a time, with no sort."""
 
     def add_digit(floor: Array, shift: Array) -> tuple[Array, None]:
-        candidates = floor + (jnp.arange(1, 2**_DIGIT_BITS, dtype=jnp.uint32) << shift)
-        reached = jnp.where(keys[:, None] >= candidates[..., None], weights[:, None], 0).sum(2) >= goal
-        return jnp.where(reached, candidates, floor).max(1, keepdims=True), None
+        candidates = [floor + (np.uint32(digit) << shift) for digit in range(1, 2**_DIGIT_BITS)]
+        for candidate in candidates:  # The sums are independent, so XLA can take them in one reading.
+            weight = jnp.where(keys >= candidate, weights, 0).sum(1, keepdims=True)
+            floor = jnp.where(weight >= goal, candidate, floor)
+        return floor, None
 
-    shifts = np.arange(0, 32, _DIGIT_BITS, dtype=np.uint32)[::-1]
+    shifts = jnp.asarray(np.arange(0, 32, _DIGIT_BITS, dtype=np.uint32)[::-1])
     return jax.lax.scan(add_digit, jnp.zeros((len(keys), 1), jnp.uint32), shifts, unroll=unroll)[0]
 
 
