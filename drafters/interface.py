@@ -7,6 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxspec.models.ops.interface import CacheFormat, Rows, SamplerSettings
+from jaxspec.models.target import Target
 
 CONFIDENCE_BINS = 16
 
@@ -80,10 +81,15 @@ class Drafter(nnx.Module):
     def new_state(self, slots: int, context: int, format: CacheFormat) -> DrafterState:
         return ()
 
-    def propose(self, state: DrafterState, texts: Texts, budget: Budget, k: int) -> tuple[Draft, DrafterState]:
-        """Up to `k` tokens to follow each text. A drafter that has rested catches up first."""
+    def propose(
+        self, target: Target, state: DrafterState, texts: Texts, budget: Budget, k: int
+    ) -> tuple[Draft, DrafterState]:
+        """Up to `k` tokens to follow each text. A drafter that has rested catches up first.
+
+        The target is there to borrow from: its ops, its embedding, its output layer.
+        """
         raise NotImplementedError
 
-    def observe(self, state: DrafterState, texts: Texts, seen: Pass) -> DrafterState:
+    def observe(self, target: Target, state: DrafterState, texts: Texts, seen: Pass) -> DrafterState:
         """Called after every target pass, with `texts` already extended."""
         return state

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxspec.drafters.interface import Budget, Draft, Drafter, DrafterState, Texts
-from jaxspec.models.ops.interface import Ops
+from jaxspec.models.target import Target
 
 LONGEST_MATCH = 24
 CANDIDATES = 8
@@ -34,10 +34,9 @@ def _vote(
 class NgramDrafter(Drafter):
     costly = False
 
-    def __init__(self, ops: Ops) -> None:
-        self.ops = ops
-
-    def propose(self, state: DrafterState, texts: Texts, budget: Budget, k: int) -> tuple[Draft, DrafterState]:
-        matches = self.ops.matches(texts.tokens, texts.length, CANDIDATES, LONGEST_MATCH)
+    def propose(
+        self, target: Target, state: DrafterState, texts: Texts, budget: Budget, k: int
+    ) -> tuple[Draft, DrafterState]:
+        matches = target.ops.matches(texts.tokens, texts.length, CANDIDATES, LONGEST_MATCH)
         draft = jax.vmap(functools.partial(_vote, k=k))(texts.tokens, texts.length, *matches)
         return draft._replace(count=jnp.minimum(draft.count, budget.limit)), state

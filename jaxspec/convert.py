@@ -1,11 +1,10 @@
-"""Write a safetensors model as a GGUF file."""
+"""Write a safetensors model or an EAGLE3 head as a GGUF file."""
 
 import argparse
 import signal
 import sys
 
 from jaxspec.cli import run_as
-from jaxspec.models.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,20 +17,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="f16",
         help="the type of the matrices; MXFP4 experts stay as they are (default: %(default)s)",
     )
-    parser.add_argument("--target", metavar="M", help="for draft heads, which are not supported yet")
+    parser.add_argument("--target", metavar="M", help="for an EAGLE3 head: the model that it drafts for")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.target is not None:
-        raise InputError(
-            "--target is for converting draft heads, which is not supported yet. Leave it out to convert a whole model."
-        )
     from jaxspec.converting.conversion import convert
 
     for number in (signal.SIGTERM, signal.SIGHUP):  # Unwinding removes the unfinished file.
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, frame: sys.exit(128 + number))
-    path = convert(arguments.source, arguments.out, arguments.quantize.upper())
+    path = convert(arguments.source, arguments.out, arguments.quantize.upper(), arguments.target)
     print(f"Wrote {path}: {path.stat().st_size / 1e6:,.1f} MB.", file=sys.stderr)
 
 

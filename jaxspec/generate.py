@@ -11,7 +11,7 @@ import jaxspec
 from jaxspec.cli import run_as
 from jaxspec.engine.results import Chunk, Result, Stats
 from jaxspec.models.errors import InputError
-from jaxspec.options import add_model_arguments, add_sampling_arguments, model_options, sampling_options
+from jaxspec.options import add_model_arguments, add_sampling_arguments, model_options, named_drafts, sampling_options
 from jaxspec.text.reply import REASONING_LEVELS, Reply
 
 Messages = list[dict[str, Any]]
@@ -19,6 +19,7 @@ Messages = list[dict[str, Any]]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="read from stdin if absent; on a terminal, a chat")
+    parser.add_argument("-p", "--prompt", dest="flagged_prompt", metavar="PROMPT", help="the same, as a flag")
     parser.add_argument("--prompts", metavar="FILE", help="JSON Lines, JSON, CSV or plain text")
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
@@ -32,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     loading, sampling = model_options(arguments), sampling_options(arguments)
-    requests = _requests(arguments)
-    engine = jaxspec.load(arguments.model, arguments.draft or "auto", **loading)
+    drafts, requests = named_drafts(arguments), _requests(arguments)
+    engine = jaxspec.load(arguments.model, drafts or "auto", **loading)
 
     def answer(messages: Messages, tools: Any = None, on_part: Callable[[Reply], None] = lambda part: None) -> None:
         options = {"system": arguments.system, "raw": arguments.raw, "reasoning": arguments.reasoning}
@@ -54,13 +55,14 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _requests(arguments: argparse.Namespace) -> list[tuple[Messages, Any]] | None:
     """Each prompt's messages and tools; None for a chat."""
+    given = [each for each in (arguments.prompt, arguments.flagged_prompt, arguments.prompts) if each is not None]
+    if len(given) > 1:
+        raise InputError("Both a prompt and -p or --prompts were given. Use one of them.")
     if arguments.prompts is not None:
-        if arguments.prompt is not None:
-            raise InputError("Both a prompt and --prompts were given. Use one of them.")
         from jaxspec.text.prompts import read_prompts
 
         return [(prompt.messages, prompt.tools) for prompt in read_prompts(arguments.prompts)]
-    text = arguments.prompt
+    text = given[0] if given else None
     if text in (None, "-") and sys.stdin:
         if text is None and sys.stdin.isatty():
             return None

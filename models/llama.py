@@ -40,8 +40,8 @@ class Llama(Target):
 
     def __init__(self, settings: Settings, weights: Weights) -> None:
         settings.require("hidden_act", "silu")
-        self.width, queries = settings.size("hidden_size"), settings.size("num_attention_heads")
-        size = settings.size("head_dim", self.width // queries)
+        width, queries = settings.size("hidden_size"), settings.size("num_attention_heads")
+        size = settings.size("head_dim", width // queries)
         self.ops, self.epsilon = weights.ops, settings.number("rms_norm_eps", 1e-6)
         self.max_context = settings.size("max_position_embeddings")
         self.heads = checked_heads(settings, queries, settings.size("num_key_value_heads", queries), size)
@@ -50,7 +50,7 @@ class Llama(Target):
         if weights.from_gguf and self.gguf_interleaves_heads:
             settings.require("rotary_dim", size)
 
-        self.embedding = Embedding(weights.under("model.embed_tokens"), settings.size("vocab_size"), self.width)
+        self.embedding = Embedding(weights.under("model.embed_tokens"), settings.size("vocab_size"), width)
         layers = range(settings.size("num_hidden_layers"))
         self.blocks = ModuleList([self.read_block(settings, weights.under(f"model.layers.{i}"), i) for i in layers])
         self.final_norm = self.read_norm(weights.under("model.norm"), self.width)

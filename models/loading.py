@@ -1,11 +1,8 @@
 """Builds the right family from a checkpoint."""
 
 from collections.abc import Callable
-from typing import Any
 
-import jax
-
-from jaxspec.models.checkpoints import Checkpoint
+from jaxspec.models.checkpoints import Checkpoint, is_head
 from jaxspec.models.errors import InputError
 from jaxspec.models.gpt2 import GPT2
 from jaxspec.models.gpt_oss import GptOss
@@ -34,14 +31,23 @@ FAMILIES: dict[str, type[Target]] = {
 }
 
 
+def architecture_of(checkpoint: Checkpoint) -> str:
+    return str(checkpoint.config.get("general.architecture" if checkpoint.format == "gguf" else "model_type"))
+
+
 def family_of(checkpoint: Checkpoint) -> type[Target]:
-    name = checkpoint.config.get("general.architecture" if checkpoint.format == "gguf" else "model_type")
+    name = architecture_of(checkpoint)
+    if is_head(checkpoint):
+        raise InputError(
+            f"{checkpoint.name} is a draft head, which cannot write text by itself. "
+            "Give it as --draft, and the model that it was made for as --model."
+        )
     if name == "gptoss":
         raise InputError(
             f"{checkpoint.name} is in Ollama's dialect of GGUF, which is not supported. "
             "Use a GGUF made for llama.cpp, or the model's safetensors."
         )
-    if not isinstance(name, str) or name not in FAMILIES:
+    if name not in FAMILIES:
         raise InputError(
             f"{checkpoint.name} has the architecture {name!r:.80}, which jaxspec does not know. "
             f"Use a model of one of these: {', '.join(FAMILIES)}."
@@ -60,8 +66,3 @@ def build_target(
     if on_read:
         weights.note_growth()
     return target
-
-
-def byte_count(tree: Any) -> int:
-    """The size of a pytree of arrays or of their shapes."""
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

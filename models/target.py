@@ -15,6 +15,7 @@ from jaxspec.models.layers.linear import Embedding, Normalization, PackedMatrix
 from jaxspec.models.layers.mixture import Mixture
 from jaxspec.models.ops.interface import CacheFormat, Heads, Ops, Rope, Rows
 from jaxspec.models.settings import Settings
+from jaxspec.models.sizes import weight_bytes
 from jaxspec.models.weights import Weights
 
 Stream = Float[Array, "rows width"]
@@ -52,6 +53,21 @@ class Target(nnx.Module):
         return self.embedding.table.outputs
 
     @property
+    def width(self) -> int:
+        return self.embedding.table.inputs
+
+    @property
+    def output(self) -> PackedMatrix:
+        return self.embedding.table if self.head is None else self.head
+
+    @property
+    def bytes_a_pass(self) -> float:
+        """The weights that one row reads."""
+        mixtures = [block.mlp for block in self.blocks if isinstance(getattr(block, "mlp", None), Mixture)]
+        unread = sum(weight_bytes(each.stacks) * (1 - each.routing.chosen / each.routing.experts) for each in mixtures)
+        return weight_bytes(self.blocks) - unread + weight_bytes(self.output)
+
+    @property
     def has_experts(self) -> bool:
         """Then a pass costs more with each live row on every backend, since it reads more experts."""
         return any(isinstance(getattr(block, "mlp", None), Mixture) for block in self.blocks)
@@ -60,9 +76,7 @@ class Target(nnx.Module):
         if tied:
             weights.skip("lm_head.weight")
             return None
-        return PackedMatrix(
-            self.ops, weights.matrix("lm_head.weight", self.vocabulary_size, self.embedding.table.inputs)
-        )
+        return PackedMatrix(self.ops, weights.matrix("lm_head.weight", self.vocabulary_size, self.width))
 
     def new_cache(self, slots: int, context: int, format: CacheFormat) -> Cache:
         layers = [block.attention.heads for block in self.blocks]
@@ -82,9 +96,9 @@ class Target(nnx.Module):
             kind = kind_of(block.attention.heads)
             x, cache = _run_block(*nnx.split(block), stream[-1], rows, turns, cache, np.int32(earlier[kind]))
             earlier[kind] += 1
-            stream.append(x)
+            # A tap must not change how XLA fuses a block with the next, and so how it rounds.
+            stream.append(jax.lax.optimization_barrier(x) if self.ops.tile else x)
         return stream[-1], tuple(stream[boundary] for boundary in taps), cache.after(rows)
 
     def logits(self, x: Stream, rows: Rows) -> Float[Array, "rows vocabulary"]:
-        head = self.embedding.table if self.head is None else self.head
-        return self.ops.linear(x, rows, (head(),), norm=self.final_norm(), label="logits")
+        return self.ops.linear(x, rows, (self.output(),), norm=self.final_norm(), label="logits")

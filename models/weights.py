@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.models.checkpoints import Checkpoint, StoredTensor
@@ -31,6 +30,7 @@ class Weights:
     """Modules ask by transformers' names, which `gguf_names` translates, with `{}` for a layer's number.
 
     Without `on_read`, which is told of the bytes as they are read, tensors have shapes and no data.
+    `queries_apart` lets attention compute keys and values alone, which a draft head does for most rows.
     """
 
     def __init__(
@@ -40,8 +40,9 @@ class Weights:
         ops: Ops,
         quantize: str | None = None,
         on_read: Callable[[int], None] | None = None,
+        queries_apart: bool = False,
     ) -> None:
-        self.ops = ops
+        self.ops, self.queries_apart = ops, queries_apart
         self.from_gguf = checkpoint.format == "gguf"
         self._checkpoint = checkpoint
         self._gguf_names = gguf_names
@@ -60,8 +61,11 @@ class Weights:
     def has(self, name: str) -> bool:
         return self._stored_name(name) in self._checkpoint.tensors
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._find(name).shape
+
     def axes(self, name: str) -> int:
-        return len(self._find(name).shape)
+        return len(self.shape(name))
 
     def skip(self, name: str) -> None:
         """Accounts for a tensor that may be there and is not needed."""
@@ -108,12 +112,20 @@ class Weights:
         tensor = self._take(name, shape)
         return decode(tensor.type, self._read(tensor, 0, tensor.rows)).reshape(shape)
 
+    def integers(self, name: str, count: int) -> np.ndarray:
+        """Likewise, as int64."""
+        tensor = self._take(name, (count,), ("I64", "I32"))
+        return self._read(tensor, 0, 1).view(np.int64 if tensor.type == "I64" else np.int32)[0].astype(np.int64)
+
     def array(self, values: np.ndarray) -> Any:
         """Host values on the device, or their shape where tensors have no data."""
-        return jax.device_put(values) if self._on_read else jax.ShapeDtypeStruct(values.shape, jnp.float32)
+        dtype = jax.dtypes.canonicalize_dtype(values.dtype)
+        return jax.device_put(values) if self._on_read else jax.ShapeDtypeStruct(values.shape, dtype)
 
-    def require_all_used(self) -> None:
-        unused = sorted(name for name in self._checkpoint.tensors.keys() - self._used if not _BUFFERS.search(name))
+    def require_all_used(self, among: tuple[str, ...] = ("",)) -> None:
+        """`among` limits that to the names that start so."""
+        unused = sorted(self._checkpoint.tensors.keys() - self._used)
+        unused = [name for name in unused if name.startswith(among) and not _BUFFERS.search(name)]
         if unused:
             raise InputError(
                 f"{self._checkpoint.name} has tensors that its architecture does not explain: {', '.join(unused[:4])}"

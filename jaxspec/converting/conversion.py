@@ -6,42 +6,51 @@ from pathlib import Path
 
 import gguf
 
-from jaxspec.converting.architecture import Architecture
+from jaxspec.converting.architecture import ModelForm
+from jaxspec.converting.eagle3 import Eagle3Form
 from jaxspec.converting.output import Metadata, Tensor, require_new, write_gguf
-from jaxspec.converting.tensors import float_tensor, gguf_tensors
+from jaxspec.converting.tensors import float_tensor
 from jaxspec.converting.vocabulary import vocabulary_metadata
-from jaxspec.models.checkpoints import Checkpoint, open_checkpoint
-from jaxspec.models.errors import InputError, notices
+from jaxspec.models.checkpoints import Checkpoint, is_head, open_checkpoint
+from jaxspec.models.errors import InputError
 from jaxspec.models.loading import build_target
 from jaxspec.models.ops.portable import PortableOps
-from jaxspec.models.settings import Settings
 from jaxspec.text.folder_tokenizer import read_folder_vocabulary
 
 _SAMPLING_KEYS = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}
 
 
-def convert(source: str | os.PathLike[str], out: str | os.PathLike[str], type: str) -> Path:
-    """`type` is that of the matrices: F32, F16, BF16, Q8_0 or Q4_0."""
+def convert(
+    source: str | os.PathLike[str], out: str | os.PathLike[str], type: str, target: str | os.PathLike[str] | None = None
+) -> Path:
+    """`type` is that of the matrices: F32, F16, BF16, Q8_0 or Q4_0. A head needs its `target`."""
     path = Path(os.path.expanduser(out))
     require_new(path)
     checkpoint = open_checkpoint(source)
     if checkpoint.folder is None:
         raise InputError(f"{checkpoint.name} is a GGUF already. Give a model in safetensors, or use llama-quantize.")
-    target = build_target(checkpoint, PortableOps())
-    architecture = Architecture(Settings.of(checkpoint).over(target.defaults), target)
-    vocabulary = read_folder_vocabulary(checkpoint.folder, checkpoint.config)
-    metadata = _general(checkpoint, type) | architecture.metadata
-    metadata |= vocabulary_metadata(vocabulary, target.vocabulary_size, checkpoint.name)
-    if any(name.startswith("mtp.") for name in checkpoint.tensors):
-        notices.warning("The multi-token prediction head of %s is left out.", checkpoint.name)
+    if is_head(checkpoint) and target is None:
+        raise InputError(f"{checkpoint.name} is a draft head, whose GGUF holds its model's tokenizer. Give --target M.")
+    if target is not None and not is_head(checkpoint):
+        raise InputError(f"--target is for draft heads, and {checkpoint.name} is a whole model. Leave it out.")
+    whole = checkpoint if target is None else open_checkpoint(target)
+    model = build_target(whole, PortableOps())
+    form = ModelForm(checkpoint, model) if target is None else Eagle3Form(checkpoint, model)
+    metadata = _general(checkpoint, type) | form.metadata | _tokenizer(whole, model.vocabulary_size)
 
     def tensors() -> Iterator[Tensor]:
-        if architecture.rope_divisors is not None:
-            yield float_tensor("rope_freqs.weight", architecture.rope_divisors)
-        yield from gguf_tensors(checkpoint, target, architecture.expert_width, type)
+        if form.rope_divisors is not None:
+            yield float_tensor("rope_freqs.weight", form.rope_divisors)
+        yield from form.tensors(type)
 
-    write_gguf(path, architecture.name, metadata, tensors)
+    write_gguf(path, form.name, metadata, tensors)
     return path
+
+
+def _tokenizer(checkpoint: Checkpoint, size: int) -> Metadata:
+    if checkpoint.folder is None:
+        return {key: value for key, value in checkpoint.config.items() if key.startswith("tokenizer.") and value != []}
+    return vocabulary_metadata(read_folder_vocabulary(checkpoint.folder, checkpoint.config), size, checkpoint.name)
 
 
 def _general(checkpoint: Checkpoint, type: str) -> Metadata:

@@ -1,12 +1,14 @@
 """A checkpoint's tensors under llama.cpp's names, in its layouts and types. Matrices are read only when written."""
 
 import dataclasses
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping
 
 import ml_dtypes
 import numpy as np
 
 from jaxspec.converting.output import Tensor
+from jaxspec.drafters import mtp
 from jaxspec.models.checkpoints import Checkpoint
 from jaxspec.models.errors import InputError
 from jaxspec.models.gpt2 import GPT2
@@ -15,6 +17,7 @@ from jaxspec.models.layers.mixture import Mixture, read_experts
 from jaxspec.models.llama import Llama
 from jaxspec.models.matrix import Matrix, Stored, decode, quantize
 from jaxspec.models.ops.interface import DeltaHeads
+from jaxspec.models.ops.portable import PortableOps
 from jaxspec.models.qwen3_5 import Qwen3_5
 from jaxspec.models.target import Target
 from jaxspec.models.weights import Weights
@@ -25,25 +28,45 @@ _LIMITS = {"F32": np.inf, "BF16": 3.39e38, "F16": 65520, "Q8_0": 65504 * 127, "Q
 _KEPT_IN_F32 = ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d", "position_embd")
 
 
-class _Source(Weights):
+class Source(Weights):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint, {}, PortableOps(), on_read=lambda count: None)
+
     def tensor(self, name: str, gguf_name: str) -> Tensor:
-        shape = self._find(name).shape
-        return Tensor(gguf_name, shape, self.stored(name, *shape))
+        return Tensor(gguf_name, self.shape(name), self.stored(name, *self.shape(name)))
+
+    def named(self, names: Mapping[str, str]) -> Iterator[Tensor]:
+        """Those that are there, of the modules that `names` maps to a GGUF's."""
+        for (ours, theirs), suffix in itertools.product(names.items(), (".weight", ".bias", "")):
+            if self.has(ours + suffix):
+                yield self.tensor(ours + suffix, theirs + suffix)
 
 
-def gguf_tensors(checkpoint: Checkpoint, target: Target, inner: int, type: str) -> Iterator[Tensor]:
+def model_tensors(checkpoint: Checkpoint, target: Target, inner: int, type: str) -> Iterator[Tensor]:
     """`target` has checked the checkpoint's shapes. `inner` is the width of an expert, if there are any."""
-    source = _Source(checkpoint, target.gguf_names, target.ops, on_read=lambda count: None)
     output = "token_embd.weight" if target.head is None else "output.weight"
-    for tensor in _laid_out(source, target, inner):
-        if len(tensor.shape) == 1 or not tensor.name.endswith(".weight") or _kind(tensor) in _KEPT_IN_F32:
-            yield _as_type(tensor, "F32")
-        elif tensor.matrix.type == "MXFP4":
-            yield tensor
-        elif type not in _FLOATS and tensor.shape[-1] % 32:
-            yield _as_type(tensor, "F16")
-        else:  # An error in the output layer goes straight into the logits.
-            yield _as_type(tensor, "Q8_0" if type == "Q4_0" and tensor.name == output else type)
+    return (typed(tensor, type, output) for tensor in _laid_out(Source(checkpoint), target, inner))
+
+
+def typed(tensor: Tensor, type: str, output: str = "output.weight") -> Tensor:
+    if len(tensor.shape) == 1 or not tensor.name.endswith(".weight") or _kind(tensor) in _KEPT_IN_F32:
+        return _as_type(tensor, "F32")
+    if tensor.matrix.type == "MXFP4":
+        return tensor
+    if type not in _FLOATS and tensor.shape[-1] % 32:
+        return _as_type(tensor, "F16")
+    # An error in the output layer goes straight into the logits.
+    return _as_type(tensor, "Q8_0" if type == "Q4_0" and tensor.name == output else type)
+
+
+def with_interleaved_heads(tensor: Tensor, head_size: int) -> Tensor:
+    """llama.cpp turns neighbouring rows of a head, where transformers turns row i with row i + size / 2."""
+    if _kind(tensor) not in ("attn_q", "attn_k"):
+        return tensor
+    order = np.arange(tensor.shape[0]).reshape(-1, 2, head_size // 2).swapaxes(1, 2).reshape(-1)
+    if len(tensor.shape) == 1:
+        return float_tensor(tensor.name, _values(tensor)[order])
+    return dataclasses.replace(tensor, matrix=tensor.matrix.take(order))
 
 
 def float_tensor(name: str, values: np.ndarray) -> Tensor:
@@ -51,29 +74,34 @@ def float_tensor(name: str, values: np.ndarray) -> Tensor:
     return Tensor(name, values.shape, Matrix.of("F32", rows.view(np.uint8), rows.shape[1]))
 
 
-def _laid_out(source: _Source, target: Target, inner: int) -> Iterator[Tensor]:
+def _laid_out(source: Source, target: Target, inner: int) -> Iterator[Tensor]:
     names = {ours: theirs for ours, theirs in target.gguf_names.items() if "_exps" not in theirs}
     if target.head is None:
         del names["lm_head"]
-    yield from (_adapted(tensor, target) for tensor in _named(source, names, None))
-    for layer, block in enumerate(target.blocks):
-        yield from (_adapted(tensor, target, block.attention.heads) for tensor in _named(source, names, layer))
-        if isinstance(mixture := getattr(block, "mlp", None), Mixture):
-            yield from _experts(source, target, layer, mixture.routing.experts, inner)
+    outer = {ours: theirs for ours, theirs in names.items() if "{}" not in ours}
+
+    def block(layer: int, stored_as: str, heads: object, mlp: object) -> Iterator[Tensor]:
+        inside = {
+            ours.replace("model.layers.{}", stored_as).format(layer): theirs.format(layer)
+            for ours, theirs in names.items()
+            if ours not in outer
+        }
+        yield from (_adapted(tensor, target, heads) for tensor in source.named(inside))
+        if isinstance(mlp, Mixture):
+            yield from _experts(source.under(stored_as), target, layer, mlp.routing.experts, inner)
+
+    yield from (_adapted(tensor, target) for tensor in source.named(outer))
+    for layer, each in enumerate(target.blocks):
+        yield from block(layer, f"model.layers.{layer}", each.attention.heads, getattr(each, "mlp", None))
+    if source.has("mtp.fc.weight"):
+        depth = len(target.blocks)
+        yield from block(depth, "mtp.layers.0", target.heads, target.blocks[-1].mlp)
+        yield from (_adapted(tensor, target) for tensor in source.named(mtp.gguf_names(depth)))
 
 
-def _named(source: _Source, names: dict[str, str], layer: int | None) -> Iterator[Tensor]:
-    """The tensors of one layer, or those outside all layers."""
-    for ours, theirs in names.items():
-        for suffix in (".weight", ".bias", ""):
-            if ("{}" in ours) == (layer is not None) and source.has(ours.format(layer) + suffix):
-                yield source.tensor(ours.format(layer) + suffix, theirs.format(layer) + suffix)
-
-
-def _experts(source: Weights, target: Target, layer: int, count: int, inner: int) -> Iterator[Tensor]:
-    block, width = source.under(f"model.layers.{layer}"), target.embedding.table.inputs
+def _experts(block: Weights, target: Target, layer: int, count: int, inner: int) -> Iterator[Tensor]:
     module = block.under("block_sparse_moe.experts" if block.has("block_sparse_moe.gate.weight") else "mlp.experts")
-    experts = (read_biased_experts if isinstance(target, GptOss) else read_experts)(module, count, width, inner)
+    experts = (read_biased_experts if isinstance(target, GptOss) else read_experts)(module, count, target.width, inner)
     biases = [] if experts.up_bias is None else [*np.hsplit(experts.up_bias, 2), experts.down_bias]
     for part, matrices in (("gate", experts.gate), ("up", experts.up), ("down", experts.down)):
         name = f"blk.{layer}.ffn_{part}_exps"
@@ -86,13 +114,9 @@ def _adapted(tensor: Tensor, target: Target, heads: object = None) -> Tensor:
     kind = _kind(tensor)
     if isinstance(target, GPT2) and heads and len(tensor.shape) == 2:
         return Tensor(tensor.name, tensor.shape[::-1], tensor.matrix.transposed())
-    if isinstance(target, Llama) and target.gguf_interleaves_heads and kind in ("attn_q", "attn_k"):
-        # llama.cpp turns neighbouring rows of a head, where transformers turns row i with row i + size / 2.
-        order = np.arange(tensor.shape[0]).reshape(-1, 2, target.heads.size // 2).swapaxes(1, 2).reshape(-1)
-        if len(tensor.shape) == 1:
-            return float_tensor(tensor.name, _values(tensor)[order])
-        return dataclasses.replace(tensor, matrix=tensor.matrix.take(order))
-    if isinstance(target, Qwen3_5) and kind.endswith("_norm") and kind != "ssm_norm":
+    if isinstance(target, Llama) and target.gguf_interleaves_heads:
+        return with_interleaved_heads(tensor, target.heads.size)
+    if isinstance(target, Qwen3_5) and kind.endswith("norm") and kind != "ssm_norm":
         return float_tensor(tensor.name, _values(tensor) + 1)
     return _with_tiled_heads(tensor, heads) if isinstance(heads, DeltaHeads) else tensor
 

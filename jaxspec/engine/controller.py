@@ -11,6 +11,7 @@ import numpy as np
 from jaxspec.drafters.interface import CONFIDENCE_BINS
 from jaxspec.engine.costs import Costs
 from jaxspec.engine.messages import Plan, Proposal, Report
+from jaxspec.engine.options import MAX_DRAFT_TOKENS
 
 _LEVELS = (np.arange(CONFIDENCE_BINS) + 0.5) / CONFIDENCE_BINS
 _PRIOR_TRIALS = 3  # A level is believed to be its own acceptance, as firmly as after so many trials.
@@ -57,9 +58,11 @@ class _Record:
 
 
 class Controller:
-    def __init__(self, drafters: int, widths: Sequence[int], costs: Costs | None, fixed: int | None) -> None:
+    def __init__(
+        self, drafters: int, widths: Sequence[int], costs: Costs | None, fixed: int | None, most: int | None = None
+    ) -> None:
         """`widths` are the compiled draft lengths; `costs` are the first one's. `fixed` overrides all choice."""
-        self.widths, self.costs, self._fixed = widths, costs, fixed
+        self.widths, self.costs, self._fixed, self._most = widths, costs, fixed, most or MAX_DRAFT_TOKENS
         self._drafters = drafters
         self._records_by_heat: dict[int, list[_Record]] = {}
         self._credit = [0.0] * drafters  # Milliseconds that probes may spend.
@@ -101,7 +104,8 @@ class Controller:
 
     def _terms(self, k: int) -> list[Plan]:
         if k not in self._plans:
-            self._plans[k] = [self._plan(i, k) for i in range(self._drafters)]
+            plans = (self._plan(i, k) for i in range(self._drafters))
+            self._plans[k] = [plan._replace(limit=min(plan.limit, self._most)) for plan in plans]
         return self._plans[k]
 
     def _account(self, report: Report, costs: Costs) -> None:

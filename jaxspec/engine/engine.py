@@ -1,5 +1,6 @@
 """The engine that `jaxspec.load` returns."""
 
+import copy
 import dataclasses
 import functools
 import os
@@ -18,11 +19,12 @@ from jaxspec import cpu_kernels
 from jaxspec.drafters.interface import CONFIDENCE_BINS
 from jaxspec.engine import memory
 from jaxspec.engine.controller import Controller
-from jaxspec.engine.costs import known_costs
+from jaxspec.engine.costs import Costs, known_costs
 from jaxspec.engine.decoding import decode
 from jaxspec.engine.messages import Plan
 from jaxspec.engine.options import (
     DEFAULT_CONTEXT,
+    DRAFT_OPTIONS,
     MAX_DRAFT_TOKENS,
     ModelOptions,
     Sampling,
@@ -33,12 +35,12 @@ from jaxspec.engine.programs import Programs
 from jaxspec.engine.prompts import Prompt, checked_ids, encode_prompt
 from jaxspec.engine.results import Chunk, Result
 from jaxspec.engine.session import Session
-from jaxspec.engine.sources import Drafts, ModelSource, open_drafts
+from jaxspec.engine.sources import DraftOpener, Drafts, ModelSource
 from jaxspec.engine.step import Speculator
-from jaxspec.models.errors import InputError
-from jaxspec.models.loading import byte_count
+from jaxspec.models.errors import InputError, notices
 from jaxspec.models.ops.interface import CacheFormat, sampler_row
 from jaxspec.models.ops.selection import choose_ops
+from jaxspec.models.sizes import byte_count, weight_bytes
 from jaxspec.models.target import Target
 from jaxspec.progress import activity, reading
 from jaxspec.text.stream import TextStream
@@ -63,7 +65,11 @@ class LoadedModel:
 
     @functools.cached_property
     def weight_bytes(self) -> int:
-        return memory.weight_bytes(self.target)
+        return weight_bytes(self.target)
+
+    @property
+    def drafts(self) -> DraftOpener:
+        return DraftOpener(self.source, self.target, self.tokenizer, self.options)
 
 
 class Engine:
@@ -80,11 +86,14 @@ class Engine:
         self._model, self._draft_tokens = model, draft_tokens
         self._format = CacheFormat(options.kv_type, options.kv_rotation)
         self._threads = options.threads or cpu_kernels.usable_cores()
-        self._drafts = open_drafts(draft, model.source, model.tokenizer, options) if draft_tokens else []
+        self._drafts = model.drafts.open_all(draft) if draft_tokens and options.max_draft_tokens != 0 else []
+        for each in self._drafts:
+            if each.about:
+                notices.info("The head %s %s.", each.name, each.about)
         self._lock, self._request = threading.RLock(), 0
 
         self._speculator = self._outline(model.target)
-        self._weight_bytes = model.weight_bytes + sum(map(memory.weight_bytes, self._speculator.drafters))
+        self._weight_bytes = model.weight_bytes + sum(map(weight_bytes, self._speculator.drafters))
         unread = self._weight_bytes - model.is_read * model.weight_bytes
         wanted = options.context or min(DEFAULT_CONTEXT, limit)
         context = self._fitting_context(options.context or min(_LEAST_CONTEXT, wanted), wanted, unread)
@@ -176,9 +185,13 @@ class Engine:
         outline = self._outline(self._model.source.build(ops))
         return Programs(outline, self._session.context, 1, self._format, None).lower("round", k, platform)
 
-    def with_draft(self, draft: Drafts, draft_tokens: int | str = "auto") -> "Engine":
+    def with_draft(self, draft: Drafts, draft_tokens: int | str = "auto", **options: Any) -> "Engine":
         """An engine with other drafters and its own cache, on the same target weights."""
-        return Engine(self._model, draft, draft_tokens)
+        if unknown := sorted(options.keys() - set(DRAFT_OPTIONS)):
+            raise InputError(f"with_draft cannot change {unknown[0]}. It takes: {', '.join(DRAFT_OPTIONS)}.")
+        model = copy.copy(self._model)
+        model.options = dataclasses.replace(model.options, **options)
+        return Engine(model, draft, draft_tokens)
 
     def warm_up(self) -> None:
         """Compiles and measures now whatever the first request would otherwise wait for."""
@@ -214,11 +227,16 @@ class Engine:
         drafter = self._weight_bytes - weights + byte_count(state.drafters)
         return {"weights": weights, "cache": byte_count(state.cache), "drafter": drafter}
 
-    def take_session(self, tokens: int) -> tuple[Session, int]:
+    def _take_session(self, tokens: int) -> tuple[Session, int]:
         """For jaxspec's own benchmarks: the session, with room for so many tokens, and the vocabulary's size."""
         with self._lock:
             self._make_room(tokens, 0, 0)
             return self._session, self._model.target.vocabulary_size
+
+    def _costs(self) -> Costs | None:
+        """For `jaxspec check`."""
+        with self._lock:
+            return self._prepare().costs
 
     def _outline(self, target: Target) -> Speculator:
         return Speculator(target, [draft.build(target, None) for draft in self._drafts])
@@ -280,7 +298,7 @@ class Engine:
                 if self._drafts and not fixed
                 else None
             )
-            self._controller = Controller(len(self._drafts), widths, costs, fixed)
+            self._controller = Controller(len(self._drafts), widths, costs, fixed, self._model.options.max_draft_tokens)
         session.programs.start("round", widths[-1])
         return self._controller
 

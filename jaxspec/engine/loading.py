@@ -19,11 +19,14 @@ def load(
     **options: Any,
 ) -> Engine:
     """Loads a Hub id, a folder or a GGUF file. The keyword arguments mirror the flags; docs/api.md lists them."""
-    checked = ModelOptions(**options)
     require_draft_tokens(draft_tokens)
+    return Engine(outline_model(model, ModelOptions(**options)), draft, draft_tokens)
+
+
+def outline_model(model: str | os.PathLike[str], options: ModelOptions) -> LoadedModel:
+    """From its headers alone."""
     configure_jax()
-    device = choose_device(None if checked.device == "auto" else checked.device)
-    ops = choose_ops(checked.backend, device.platform)
-    source = open_model(model, checked.quantize)
-    outline = source.build(ops)
-    return Engine(LoadedModel(source, outline, load_tokenizer(source.checkpoint), checked, device), draft, draft_tokens)
+    device = choose_device(None if options.device == "auto" else options.device)
+    ops = choose_ops(options.backend, device.platform)
+    source = open_model(model, options.quantize)
+    return LoadedModel(source, source.build(ops), load_tokenizer(source.checkpoint), options, device)

@@ -1,23 +1,18 @@
 """What a model will take, worked out from shapes before anything is allocated."""
 
 import jax
-from flax import nnx
 
 from jaxspec import cpu_kernels
 from jaxspec.engine.programs import new_state
 from jaxspec.engine.step import Speculator
 from jaxspec.models.errors import InputError
-from jaxspec.models.loading import byte_count
 from jaxspec.models.ops.interface import CacheFormat
+from jaxspec.models.sizes import byte_count
 
 
 def free_memory(device: jax.Device) -> int:
     stats = device.memory_stats() or {}
     return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else cpu_kernels.available_memory()
-
-
-def weight_bytes(module: nnx.Module) -> int:
-    return byte_count(nnx.state(module))
 
 
 def state_bytes(speculator: Speculator, context: int, format: CacheFormat) -> int:
@@ -34,7 +29,8 @@ def fitting_context(
         if context <= least:
             raise InputError(
                 f"{name} needs {needed / 1e9:.2f} GB with a context of {context:,}, and {free / 1e9:.2f} GB is free. "
-                "Use a smaller quantisation (--quantize q4_0, or a Q4_K_M GGUF), a shorter --context, or --kv-type q8_0."
+                "Use a smaller quantisation (--quantize q4_0, or a Q4_K_M GGUF), a shorter --context, "
+                "or --kv-type q8_0."
             )
         context = max(least, context // 2)
     return context

@@ -11,6 +11,7 @@ from jaxspec.models.errors import InputError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_CONTEXT = 8192
 MAX_DRAFT_TOKENS = 64
+DRAFT_OPTIONS = ("draft_precision", "draft_layers", "draft_rope_base", "max_draft_tokens")
 CHOICES = {
     "quantize": ("none", "q8_0", "q4_0"),
     "draft_precision": ("auto", "exact"),
@@ -41,6 +42,9 @@ def require_draft_tokens(value: int | str) -> None:
 class ModelOptions:
     quantize: str = "none"
     draft_precision: str = "auto"
+    draft_layers: Sequence[int] | None = None
+    draft_rope_base: float | None = None
+    max_draft_tokens: int | None = None
     context: int | None = None
     kv_type: str = "f16"
     kv_rotation: bool = True
@@ -53,6 +57,11 @@ class ModelOptions:
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise InputError(f"{flag(name)} is {getattr(self, name)!r}. Use one of: {', '.join(choices)}.")
+        layers = self.draft_layers
+        if layers is not None and not (isinstance(layers, list | tuple) and all(type(id) is int for id in layers)):
+            raise InputError(f"--draft-layers is {layers!r}. Give whole numbers, as in 2,15,27.")
+        require_range("draft_rope_base", self.draft_rope_base, 2, 1e12)
+        require_range("max_draft_tokens", self.max_draft_tokens, 0, whole=True)
         require_range("context", self.context, 2, whole=True)
         require_range("threads", self.threads, 1, 256, whole=True)
         if self.devices != 1:

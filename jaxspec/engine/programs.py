@@ -12,8 +12,8 @@ from flax import nnx
 from jaxspec.drafters.interface import Texts
 from jaxspec.engine import step
 from jaxspec.engine.messages import Plan
-from jaxspec.models.loading import byte_count
 from jaxspec.models.ops.interface import CacheFormat
+from jaxspec.models.sizes import byte_count
 
 _SPANS = jax.ShapeDtypeStruct((1, 3), jnp.int32)
 # A call to the CPU costs about a millisecond, so small models run several rounds in one: as many as read this

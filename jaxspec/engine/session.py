@@ -35,6 +35,8 @@ class Session:
         # Where dead rows are computed too, a CPU is better off with little padding.
         self.chunk = min(context, 64 if speculator.target.ops.tile and device.platform == "cpu" else WIDEST_PASS)
         self.runs_ahead = device.platform != "cpu"
+        # What a head keeps for a position depends on the next token too, so the last shared one is read again.
+        self._read_again = int(bool(speculator.taps))
         self._device, self._stop_count = device, stop_count
         self._state: State | None = None
         self._tokens: list[int] = []
@@ -70,9 +72,10 @@ class Session:
     ) -> int:
         """Makes `tokens` the slot's text, to be continued up to length `end`. Returns how many are cached."""
         state = self.allocate()
-        limit = min(self._cached, len(tokens) - 1)  # The last token is read again, for its logits.
+        # The last token is read again, for its logits.
+        limit = min(self._cached + self._read_again, len(self._tokens), len(tokens) - 1)
         differences = np.flatnonzero(np.array(self._tokens[:limit]) != np.array(tokens[:limit]))
-        self._cached = int(differences[0]) if len(differences) else limit
+        self._cached = max(0, (int(differences[0]) if len(differences) else limit) - self._read_again)
         state = self._rewind(state)
         self._tokens = list(tokens)
         padded = np.zeros((1, self.context), np.int32)

@@ -4,20 +4,27 @@ import dataclasses
 import os
 from collections.abc import Callable, Sequence
 
+from jaxspec.drafters.eagle3 import build_eagle3
+from jaxspec.drafters.eagle3_dialects import read_config
 from jaxspec.drafters.interface import Drafter
+from jaxspec.drafters.mtp import build_mtp, mtp_bytes
 from jaxspec.drafters.ngram import NgramDrafter
+from jaxspec.drafters.published import published_heads
 from jaxspec.drafters.small_model import ModelDrafter
 from jaxspec.engine.options import ModelOptions
-from jaxspec.models.checkpoints import Checkpoint, open_checkpoint
-from jaxspec.models.errors import InputError
+from jaxspec.models.checkpoints import Checkpoint, has_mtp, is_head, open_checkpoint
+from jaxspec.models.errors import InputError, notices
 from jaxspec.models.loading import build_target
 from jaxspec.models.ops.interface import Ops
+from jaxspec.models.qwen3_5 import Qwen3_5
 from jaxspec.models.target import Target
 from jaxspec.text.tokenizer import Tokenizer, load_tokenizer
 
 OnRead = Callable[[int], None] | None  # Told of bytes as they are read. Without it, a module has shapes and no data.
 DraftName = str | os.PathLike[str] | Drafter
 Drafts = DraftName | Sequence[DraftName] | None
+
+_HEAD_TYPE = "Q4_0"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,34 +45,82 @@ class DraftSource:
     name: str
     build: Callable[[Target, OnRead], Drafter]
     file_bytes: int = 0
+    about: str = ""  # What the user should know of how it was read.
 
 
 def open_model(model: str | os.PathLike[str], quantize: str) -> ModelSource:
     return ModelSource(open_checkpoint(model), None if quantize == "none" else quantize.upper())
 
 
-def open_drafts(drafts: Drafts, model: ModelSource, tokenizer: Tokenizer, options: ModelOptions) -> list[DraftSource]:
-    names = drafts if isinstance(drafts, list | tuple) else [drafts]
-    opened = [_open_draft(name, model, tokenizer, options) for name in names if name not in (None, "none")]  # type: ignore[arg-type]
-    return sorted(opened, key=lambda draft: draft.file_bytes)  # Cheap drafters are asked first.
+@dataclasses.dataclass(frozen=True)
+class DraftOpener:
+    """Opens drafters for one model, whose `target` need only have shapes."""
 
+    model: ModelSource
+    target: Target
+    tokenizer: Tokenizer
+    options: ModelOptions
 
-def _open_draft(name: DraftName, model: ModelSource, tokenizer: Tokenizer, options: ModelOptions) -> DraftSource:
-    if isinstance(name, Drafter):
-        return DraftSource(type(name).__name__, lambda target, on_read: name)
-    if name in ("auto", "ngram"):
-        return DraftSource("ngram", lambda target, on_read: NgramDrafter(target.ops))
-    if name == "mtp":
-        raise InputError(
-            f"--draft mtp needs a multi-token prediction head, and {model.checkpoint.name} has none that jaxspec "
-            "can run. Use --draft auto, or name a smaller model."
+    def open_all(self, drafts: Drafts) -> list[DraftSource]:
+        names = drafts if isinstance(drafts, list | tuple) else [drafts]
+        names = [each for name in names for each in (self._automatic() if name == "auto" else [name])]
+        opened = [self._open(name) for name in dict.fromkeys(names) if name not in (None, "none")]
+        return sorted(opened, key=lambda draft: draft.file_bytes)  # Cheap drafters are asked first.
+
+    @property
+    def has_mtp(self) -> bool:
+        return isinstance(self.target, Qwen3_5) and has_mtp(self.model.checkpoint)
+
+    def _automatic(self) -> list[str]:
+        if self.has_mtp:
+            return ["ngram", "mtp"]
+        if heads := published_heads(self.model.checkpoint, self.target):
+            notices.info("A draft head is published for this model. To use it: --draft auto --draft %s", heads[0])
+        return ["ngram"]
+
+    def _open(self, name: DraftName) -> DraftSource:
+        if isinstance(name, Drafter):
+            return DraftSource(type(name).__name__, lambda target, on_read: name)
+        if name == "ngram":
+            return DraftSource("ngram", lambda target, on_read: NgramDrafter())
+        if name == "mtp":
+            if not self.has_mtp:
+                raise InputError(
+                    f"--draft mtp needs a multi-token prediction head, and {self.model.checkpoint.name} has none that "
+                    "jaxspec can run. Use --draft auto, or name a head's own file or a smaller model."
+                )
+            return self._mtp("mtp", self.model.checkpoint)
+        if isinstance(name, str) and name.isalnum() and not os.path.exists(name):
+            raise InputError(
+                f"--draft is {name!r}. Use auto, none, ngram, mtp, or the path or Hub id of a head or a smaller model."
+            )
+        source = open_model(name, "q8_0" if self.options.draft_precision == "auto" else "none")
+        checkpoint = source.checkpoint
+        if checkpoint.format == "gguf" or not is_head(checkpoint):  # A head's folder seldom has a tokenizer.
+            self.tokenizer.require_same_vocabulary(load_tokenizer(checkpoint), checkpoint.name)
+        if is_head(checkpoint):
+            return self._mtp(checkpoint.name, checkpoint) if has_mtp(checkpoint) else self._eagle3(source)
+        return DraftSource(
+            checkpoint.name, lambda target, on_read: ModelDrafter(source.build(target.ops, on_read)), source.file_bytes
         )
-    if isinstance(name, str) and name.isalnum() and not os.path.exists(name):
-        raise InputError(f"--draft is {name!r}. Use auto, none, ngram, mtp, or the path or Hub id of a smaller model.")
-    source = open_model(name, "q8_0" if options.draft_precision == "auto" else "none")
-    tokenizer.require_same_vocabulary(load_tokenizer(source.checkpoint), source.checkpoint.name)
-    return DraftSource(
-        source.checkpoint.name,
-        lambda target, on_read: ModelDrafter(source.build(target.ops, on_read), target.vocabulary_size),
-        source.file_bytes,
-    )
+
+    @property
+    def _head_type(self) -> str | None:
+        return _HEAD_TYPE if self.options.draft_precision == "auto" else None
+
+    def _mtp(self, name: str, checkpoint: Checkpoint) -> DraftSource:
+        return DraftSource(
+            name,
+            lambda target, on_read: build_mtp(checkpoint, target, self._head_type, on_read),
+            mtp_bytes(checkpoint, self.target),
+        )
+
+    def _eagle3(self, source: ModelSource) -> DraftSource:
+        checkpoint = source.checkpoint
+        config = read_config(checkpoint, self.target, self.options.draft_layers, self.options.draft_rope_base)
+        return DraftSource(
+            checkpoint.name,
+            lambda target, on_read: build_eagle3(checkpoint, config, target, self._head_type, on_read),
+            source.file_bytes,
+            f"reads the inputs of layers {','.join(map(str, config.taps))} ({config.taps_origin})",
+        )

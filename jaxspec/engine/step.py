@@ -48,7 +48,7 @@ def propose(
         plan = Plan.unpack(terms, k)
         budget = Budget(jnp.where(best_gain < plan.worth, jnp.minimum(room, plan.limit), 0), plan.odds, plan.thresholds)
         with jax.named_scope("draft"):
-            draft, drafter_state = drafter.propose(drafter_state, texts, budget, k)
+            draft, drafter_state = drafter.propose(speculator.target, drafter_state, texts, budget, k)
         drafts.append(draft)
         states.append(drafter_state)
 
@@ -131,7 +131,7 @@ def prefill(
     x, taps, cache = target(texts.read(rows).reshape(-1), rows, state.cache, speculator.taps)
     stop = rows.start + rows.count
     last = Rows.of(rows.slot, stop - 1, (rows.count > 0) & (stop == texts.length[rows.slot]), 1)
-    logits = target.logits(x[jnp.arange(len(spans)) * width + jnp.maximum(rows.count - 1, 0)], last)
+    logits = target.logits(x[rows.last], last)
     sampled = target.ops.sample(logits, last, texts.tokens, texts.sampler)[0]
     texts = _extend(texts, Rows.of(rows.slot, stop, last.count, 1), sampled[:, None])
     return sampled, _commit(speculator, State(texts, cache, state.drafters), rows, taps, is_prompt=True)
@@ -159,9 +159,12 @@ def _extend(texts: Texts, rows: Rows, tokens: Int[Array, "spans width"]) -> Text
 
 def _commit(speculator: Speculator, state: State, kept: Rows, taps: tuple[Stream, ...], is_prompt: bool) -> State:
     streams = dict(zip(speculator.taps, taps, strict=True))
-    drafters = tuple(
-        drafter.observe(own, state.texts, Pass(kept, tuple(streams[boundary] for boundary in drafter.taps), is_prompt))
-        for drafter, own in zip(speculator.drafters, state.drafters, strict=True)
-    )
+
+    def observe(drafter: Drafter, own: DrafterState) -> DrafterState:
+        seen = Pass(kept, tuple(streams[boundary] for boundary in drafter.taps), is_prompt)
+        with jax.named_scope("draft"):
+            return drafter.observe(speculator.target, own, state.texts, seen)
+
+    drafters = tuple(map(observe, speculator.drafters, state.drafters))
     # A prompt's end stays open, since the next turn's chat template may spell it differently.
     return State(state.texts, state.cache if is_prompt else state.cache.commit(kept), drafters)

@@ -82,7 +82,7 @@ def finish_suite(suite: subprocess.Popen[bytes] | None, output: IO[str]) -> Find
 def check_text(ops: Ops, device: jax.Device, scale: Scale) -> Iterator[Finding]:
     """Two layers at the real widths. The drafter is the first of them, so it is right only some of the time."""
     source, first_layer = (ModelSource(random_llama(scale.shape._replace(layers=n), "Q4_K_M"), None) for n in (2, 1))
-    drafter = ModelDrafter(first_layer.build(ops, _ignore), scale.shape.vocabulary)
+    drafter = ModelDrafter(first_layer.build(ops, _ignore))
     prompt = np.random.default_rng(0).integers(scale.shape.vocabulary, size=100).tolist()
 
     def engine_for(target: Target, cache: str) -> Engine:

@@ -41,7 +41,7 @@ def _random(rows: Rows, features: int) -> jax.Array:
 
 
 def _multiply(kind: str, target: Target, rows: Rows) -> Any:
-    width = target.embedding.table.inputs
+    width = target.width
     if kind == "logits":
         return target.logits(_random(rows, width), rows)
     if kind == "experts":

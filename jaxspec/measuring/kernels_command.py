@@ -32,6 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxspec.measuring.machine import describe_machine
     from jaxspec.models.ops.interface import CacheFormat
     from jaxspec.models.ops.selection import choose_device, choose_ops
+    from jaxspec.models.sizes import weight_bytes
     from jaxspec.progress import activity, reading
 
     configure_jax()
@@ -42,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     source = open_model(arguments.model, options["quantize"])
     outline = source.build(ops)
     require_range("depth", arguments.depth, 0, outline.max_context - 8, whole=True)
-    if (needed := 2 * memory.weight_bytes(outline)) > memory.free_memory(device):
+    if (needed := 2 * weight_bytes(outline)) > memory.free_memory(device):
         raise InputError(
             f"bench kernels holds the model twice, and {needed / 1e9:.1f} GB do not fit. Use a smaller one."
         )

@@ -32,7 +32,7 @@ class PassTimer:
 
     def __init__(self, engine: Engine, depth: int = 64) -> None:
         require_range("depth", depth, 0, whole=True)
-        self._session, vocabulary_size = engine.take_session(max(depth + _MOST_ROWS, PREFILL_TOKENS + 1))
+        self._session, vocabulary_size = engine._take_session(max(depth + _MOST_ROWS, PREFILL_TOKENS + 1))
         self._tokens = np.random.default_rng(0).integers(vocabulary_size, size=self._session.context).tolist()
         self._depth, self._filled = depth, False
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jaxspec
 from jaxspec.models.errors import InputError
-from jaxspec.options import model_options, sampling_options
+from jaxspec.options import model_options, named_drafts, sampling_options
 
 OUTSIDE = "outside the kernels"
 _SECONDS = 2.0
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxspec.measuring.passes import PREFILL_TOKENS, PassTimer
 
     sampling = sampling_options(arguments)
-    engine = jaxspec.load(arguments.model, arguments.draft or "auto", **model_options(arguments))
+    engine = jaxspec.load(arguments.model, named_drafts(arguments) or "auto", **model_options(arguments))
     if engine.settings["backend"] != "native":
         raise InputError("bench profile reads the native kernels' own clocks. For another backend, use bench kernels.")
     columns = {"round": _profile_rounds(engine, sampling)}

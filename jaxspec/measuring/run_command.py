@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import jaxspec
 from jaxspec.measuring.results import Results, results_json
 from jaxspec.models.errors import InputError
-from jaxspec.options import model_options, sampling_options
+from jaxspec.options import model_options, named_drafts, sampling_options
 from jaxspec.storage import write_atomically
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ def load_contenders(arguments: argparse.Namespace) -> dict[str, "Engine"]:
     options = model_options(arguments)
     draft_tokens = options.pop("draft_tokens", "auto")
     engines = {BASELINE: jaxspec.load(arguments.model, draft=BASELINE, **options)}
-    for name in arguments.draft or ["auto"]:
+    for name in named_drafts(arguments) or ["auto"]:
         if name not in engines:
             drafts = [name] if os.path.exists(name) else name.split("+")
             engines[name] = engines[BASELINE].with_draft(drafts, draft_tokens=draft_tokens)

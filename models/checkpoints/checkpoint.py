@@ -1,6 +1,7 @@
 """What a model's files hold, whatever their format."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -61,6 +62,24 @@ class Checkpoint:
     files: tuple[Path, ...]
     folder: Path | None
     sampling_defaults: dict[str, float]
+
+
+def names_a_head(config: Mapping[str, Any]) -> bool:
+    """Whether a configuration is that of a draft head, of any kind and dialect."""
+    marks = ("draft_vocab_size", "speculators_model_type", "eagle_config", "dflash_config", "target_layer_ids")
+    names = f"{config.get('architectures')} {config.get('general.architecture')}".lower()
+    return any(mark in config for mark in marks) or any(kind in names for kind in ("eagle", "dflash", "dspark"))
+
+
+def has_mtp(checkpoint: Checkpoint) -> bool:
+    """Whether it holds a multi-token prediction block, with or without its model."""
+    return any(name == "mtp.fc.weight" or name.endswith(".nextn.eh_proj.weight") for name in checkpoint.tensors)
+
+
+def is_head(checkpoint: Checkpoint) -> bool:
+    """Whether it can only draft for another model."""
+    has_model = any(re.match(r"(blk|model(\.language_model)?\.layers)\.0\.", name) for name in checkpoint.tensors)
+    return names_a_head(checkpoint.config) or (has_mtp(checkpoint) and not has_model)
 
 
 def check_layout(tensors: list[StoredTensor], file_size: int) -> None:

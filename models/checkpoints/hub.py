@@ -6,7 +6,7 @@ from pathlib import Path
 import huggingface_hub  # its submodules load lazily, so a cached model never pays for the HTTP stack
 from huggingface_hub import constants
 
-from jaxspec.models.checkpoints.choosing import choose_gguf
+from jaxspec.models.checkpoints.choosing import choose_gguf, gguf_models
 from jaxspec.models.checkpoints.files import require_shards, shard_names
 from jaxspec.models.checkpoints.safetensors_folder import (
     INDEX_FILE,
@@ -15,6 +15,7 @@ from jaxspec.models.checkpoints.safetensors_folder import (
     read_config,
     weight_names,
 )
+from jaxspec.models.checkpoints.torch_file import TORCH_FILE, is_pickled_head
 from jaxspec.models.errors import InputError, notices
 
 _LISTING_TIMEOUT_S = 10
@@ -56,6 +57,8 @@ def _find_cached(repo: str, tag: str | None) -> tuple[Path | None, bool]:
         if not tag and has_safetensors(names):
             require_shards(folder, ["config.json", *weight_names(folder, names)])
             return folder, "tokenizer.json" in names | absent
+        if not tag and is_pickled_head(folder, names):
+            return folder, True
         shards = require_shards(folder, shard_names(choose_gguf(repo, names, tag)))
         return shards[0], bool(tag) or {SINGLE_FILE, INDEX_FILE} <= absent
     except (OSError, InputError):
@@ -67,6 +70,10 @@ def _download(repo: str, tag: str | None) -> Path:
     names = {file.rfilename for file in listing.siblings or ()}
     if not tag and has_safetensors(names):
         return _download_safetensors(repo, names)
+    if not tag and not gguf_models(names) and {TORCH_FILE, "config.json"} <= names:
+        folder = Path(huggingface_hub.hf_hub_download(repo, "config.json")).parent
+        if is_pickled_head(folder, names):
+            return _download_weights(repo, [TORCH_FILE], names)[0].parent
     first = _download_weights(repo, shard_names(choose_gguf(repo, names, tag)), names)[0]
     if not tag:
         _record_absent(repo, SINGLE_FILE, INDEX_FILE)

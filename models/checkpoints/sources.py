@@ -8,6 +8,7 @@ from jaxspec.models.checkpoints.checkpoint import Checkpoint
 from jaxspec.models.checkpoints.choosing import gguf_models, no_weights
 from jaxspec.models.checkpoints.gguf_file import open_gguf
 from jaxspec.models.checkpoints.safetensors_folder import has_safetensors, open_safetensors
+from jaxspec.models.checkpoints.torch_file import TORCH_FILE, is_pickled_head, open_pickled_head
 from jaxspec.models.errors import InputError
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?<!\.gguf)(:(?P<tag>[\w./-]+))?", re.ASCII)
@@ -27,7 +28,7 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
         return _open_folder(path.absolute(), name)
     if not os.path.isfile(path):
         raise InputError(f"There is no file or folder {name}. Give a .gguf file, a model's folder, or owner/repo.")
-    if path.suffix in (".safetensors", ".json"):
+    if path.suffix in (".safetensors", ".json") or path.name == TORCH_FILE:
         raise InputError(f"{name} is only one part of a model. Give its folder, {path.absolute().parent}.")
     return open_gguf(path.absolute(), name)
 
@@ -40,6 +41,8 @@ def _open_folder(folder: Path, name: str) -> Checkpoint:
     if has_safetensors(names):
         return open_safetensors(folder, name)
     models = gguf_models(names)
+    if not models and is_pickled_head(folder, names):
+        return open_pickled_head(folder, name)
     if not models:
         raise no_weights(name, names)
     if len(models) > 1:

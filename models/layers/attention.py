@@ -42,21 +42,40 @@ class SelfAttention(nnx.Module):
 
     def __call__(
         self,
-        x: Float[Array, "rows width"],
-        norm: Norm,
+        x: Float[Array, "rows inputs"],
+        norm: Norm | None,
         rows: Rows,
         turns: Float[Array, "rows 2*pairs"] | None,
         pages: Pages,
         layer: Int[Array, ""],
+        residual: Float[Array, "rows width"] | None = None,
     ) -> tuple[Float[Array, "rows width"], Pages]:
-        """x + attention(norm(x)), and the cache with these rows written."""
-        ops, learned = self.qkv.ops, HeadWeights(value_of(self.sinks))
-        if self.query_norm is not None and self.key_norm is not None:
-            learned = HeadWeights(learned.sinks, self.query_norm().scale, self.key_norm().scale, self.key_norm.epsilon)
-        attended, pool = ops.attention(self.qkv(x, rows, norm), rows, pages, layer, self.heads, turns, learned)
+        """`residual` (by default x) + attention(norm(x)), and the cache with these rows written."""
+        ops, qkv = self.qkv.ops, self.qkv(x, rows, norm)
+        attended, pool = ops.attention(qkv, rows, pages, layer, self.heads, turns, self._learned())
         if self.gate is not None:
             attended = ops.gate(attended, rows, self.gate(x, rows, norm))
-        return self.output(attended, rows, residual=x), dataclasses.replace(pages, pool=pool)
+        y = self.output(attended, rows, residual=x if residual is None else residual)
+        return y, dataclasses.replace(pages, pool=pool)
+
+    def remember(
+        self,
+        x: Float[Array, "rows inputs"],
+        norm: Norm | None,
+        rows: Rows,
+        turns: Float[Array, "rows 2*pairs"] | None,
+        pages: Pages,
+        layer: Int[Array, ""],
+    ) -> Pages:
+        """Only the cache's write. The weights must have been read with `queries_apart`."""
+        kv, heads = self.qkv.after_first(x, rows, norm), dataclasses.replace(self.heads, queries=0)
+        pool = self.qkv.ops.attention(kv, rows, pages, layer, heads, turns, self._learned())[1]
+        return dataclasses.replace(pages, pool=pool)
+
+    def _learned(self) -> HeadWeights:
+        if self.query_norm is None or self.key_norm is None:
+            return HeadWeights(value_of(self.sinks))
+        return HeadWeights(value_of(self.sinks), self.query_norm().scale, self.key_norm().scale, self.key_norm.epsilon)
 
 
 def read_attention(
@@ -68,14 +87,15 @@ def read_attention(
     norms: tuple[Normalization, Normalization] | None = None,
     sinks: bool = False,
     gated: bool = False,
+    inputs: int | None = None,
 ) -> SelfAttention:
     """`interleaved` says that each head's RoPE pairs are neighbouring rows, as in a GGUF of Llama.
 
-    Where `gated`, each head's queries are followed by as many rows for its gate.
+    Where `gated`, each head's queries are followed by as many rows for its gate. `inputs` defaults to `width`.
     """
     inner, keys = heads.queries * heads.size, heads.kv * heads.size
     sizes = {"q_proj": inner * (1 + gated), "k_proj": keys, "v_proj": keys}
-    matrices = weights.matrices(sizes, width, joined="qkv_proj")
+    matrices = weights.matrices(sizes, inputs or width, joined="qkv_proj")
     bias = None
     if weights.has("qkv_proj.bias"):
         bias = weights.values("qkv_proj.bias", sum(sizes.values()))
@@ -95,7 +115,7 @@ def read_attention(
         bias = bias[np.concatenate([orders[0], sizes["q_proj"] + orders[1], sizes["q_proj"] + keys + orders[2]])]
     return SelfAttention(
         heads,
-        Linear(weights, matrices, bias, label="qkv"),
+        Linear(weights, matrices, bias, label="qkv", first_apart=weights.queries_apart),
         Linear.named(weights, inner, {"o_proj": width}, weights.has("o_proj.bias"), label="attention output"),
         norms,
         parameter(weights, weights.values("sinks", heads.queries) if sinks else None),

@@ -38,3 +38,17 @@ class Block(nnx.Module):
             x, pages = attention(x, norm, rows, turns, cache.pages_for(attention.heads), layer)
             cache = cache.with_pages(attention.heads, pages)
         return self.mlp(x, rows, self.mlp_norm()), cache
+
+    def remember(
+        self,
+        x: Float[Array, "rows width"],
+        rows: Rows,
+        turns: Float[Array, "rows 2*pairs"],
+        cache: Cache,
+        layer: Int[Array, ""],
+    ) -> Cache:
+        """The cache alone, for a last block of attention whose output nothing reads."""
+        attention = self.attention
+        assert isinstance(attention, SelfAttention)
+        pages = attention.remember(x, self.attention_norm(), rows, turns, cache.pages_for(attention.heads), layer)
+        return cache.with_pages(attention.heads, pages)

@@ -58,9 +58,12 @@ class Linear(nnx.Module):
         bias: np.ndarray | None = None,
         activation: Activation = "none",
         label: str = "linear",
+        first_apart: bool = False,
     ) -> None:
+        """With `first_apart`, `after_first` can leave out the first matrix."""
         if activation not in GATED:
-            matrices = [Matrix.stack(list(run)) for _, run in itertools.groupby(matrices, lambda matrix: matrix.type)]
+            runs = itertools.groupby(matrices[first_apart:], lambda matrix: matrix.type)
+            matrices = [*matrices[:first_apart], *(Matrix.stack(list(run)) for _, run in runs)]
         self.segments = ModuleList([PackedMatrix(weights.ops, matrix) for matrix in matrices])
         self.bias = parameter(weights, bias)
         self.ops, self.activation, self.label = weights.ops, activation, label
@@ -86,6 +89,11 @@ class Linear(nnx.Module):
         return self.ops.linear(
             x, rows, segments, norm=norm, bias=bias, activation=self.activation, residual=residual, label=self.label
         )
+
+    def after_first(self, x: Float[Array, "rows inputs"], rows: Rows, norm: Norm | None) -> Float[Array, "rows rest"]:
+        first, *rest = (segment() for segment in self.segments)
+        bias = None if self.bias is None else self.bias[first.outputs :]
+        return self.ops.linear(x, rows, tuple(rest), norm=norm, bias=bias, label=self.label)
 
 
 class Embedding(nnx.Module):

@@ -32,10 +32,14 @@ def _yarn(scaling: Settings, frequencies: np.ndarray, base: float, context: int)
     return Rope(tuple((frequencies * (1 - scaled + scaled / factor)).tolist()), magnitude)
 
 
+def rope_base(settings: Settings) -> float:
+    scaling = settings.section("rope_parameters", "rope_scaling")
+    return scaling.number("rope_theta", settings.number("rope_theta", 10000))
+
+
 def read_rope(settings: Settings, head_size: int, divisors: np.ndarray | None = None) -> Rope:
     """`divisors` is how a GGUF holds Llama 3's scaling."""
-    scaling = settings.section("rope_parameters", "rope_scaling")
-    base = scaling.number("rope_theta", settings.number("rope_theta", 10000))
+    scaling, base = settings.section("rope_parameters", "rope_scaling"), rope_base(settings)
     share = scaling.number("partial_rotary_factor", settings.number("partial_rotary_factor", 1))
     turned = settings.size("rotary_dim", int(head_size * share))
     if turned % 2 or turned > head_size or base <= 1:

@@ -65,6 +65,11 @@ class Rows:
         return self.start[:, None] + jnp.arange(self.width)
 
     @property
+    def last(self) -> Int[Array, " spans"]:
+        """The index of each span's last live row."""
+        return jnp.arange(len(self.spans)) * self.width + jnp.maximum(self.count - 1, 0)
+
+    @property
     def live(self) -> Bool[Array, "spans width"]:
         return jnp.arange(self.width) < self.count[:, None]
 
@@ -78,6 +83,10 @@ class Packed:
     type: str = static()
     outputs: int = static()
     inputs: int = static()
+
+    def first(self, outputs: int) -> "Packed":
+        """Its first rows, without a copy."""
+        return dataclasses.replace(self, outputs=outputs)
 
 
 class Norm(NamedTuple):
@@ -261,7 +270,10 @@ class Ops(abc.ABC):
         turns: Float[Array, "rows 2*pairs"] | None,
         weights: HeadWeights,
     ) -> tuple[Float[Array, "rows queries*size"], Pool]:
-        """Writes the rows' keys and values, then attends to what the cache holds, as the cache has rounded it."""
+        """Writes the rows' keys and values, then attends to what the cache holds, as the cache has rounded it.
+
+        With no query heads it only writes.
+        """
 
     @abc.abstractmethod
     def gate(

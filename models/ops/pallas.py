@@ -73,10 +73,10 @@ class PallasOps(PortableOps):
 
     def matmul(self, x: Array, weight: Packed) -> Array:
         if weight.type in FLOAT_TYPES:
-            return _float_matmul(x, weight.arrays[0], self.interpret)
-        return self._kernels.matmul(self._layout(weight), weight.arrays, x, interpret=self.interpret)[
-            :, : weight.outputs
-        ]
+            return _float_matmul(x, weight.arrays[0][: weight.outputs], self.interpret)
+        padded = weight.outputs + -weight.outputs % OUTPUT_TILE
+        product = self._kernels.matmul(self._layout(weight), weight.arrays, x, outputs=padded, interpret=self.interpret)
+        return product[:, : weight.outputs]
 
     def cut(self, weight: Packed, first: Array, outputs: int) -> Packed:
         if weight.type in FLOAT_TYPES:

@@ -110,11 +110,12 @@ def _multiply(
     return functools.reduce(jnp.add, partials.reshape(tile.splits, blocks, -1, outputs)[:, :, :rows])
 
 
-@functools.partial(jax.jit, static_argnames=("layout", "interpret"))
+@functools.partial(jax.jit, static_argnames=("layout", "outputs", "interpret"))
 def matmul(
-    layout: Layout, planes: Sequence[Array], x: Float[Array, "rows inputs"], *, interpret: bool
-) -> Float[Array, "rows padded_outputs"]:
-    return _multiply(layout, planes, x[None], planes[-1].shape[2], None, interpret)[0]
+    layout: Layout, planes: Sequence[Array], x: Float[Array, "rows inputs"], *, outputs: int, interpret: bool
+) -> Float[Array, "rows outputs"]:
+    """Reads only the first `outputs` of the matrix, a whole number of tiles."""
+    return _multiply(layout, planes, x[None], outputs, None, interpret)[0]
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "outputs", "interpret"))

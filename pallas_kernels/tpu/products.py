@@ -16,16 +16,18 @@ from jaxspec.pallas_kernels.layout import STEP, Layout, Plane
 _MOST_ROWS, _MOST_OUTPUTS = 256, 1024  # In one block.
 
 
-@functools.partial(jax.jit, static_argnames=("layout", "interpret"))
+@functools.partial(jax.jit, static_argnames=("layout", "outputs", "interpret"))
 def matmul(
     layout: Layout,
     planes: Sequence[Shaped[Array, "words lanes padded_outputs"]],
     x: Float[Array, "rows inputs"],
     *,
+    outputs: int,
     interpret: bool,
-) -> Float[Array, "rows padded_outputs"]:
-    rows, outputs = len(x), planes[0].shape[2]
-    row_tile, output_tile = min(rows + -rows % 16, _MOST_ROWS), min(outputs, _MOST_OUTPUTS)
+) -> Float[Array, "rows outputs"]:
+    """Reads only the first `outputs` of the matrix, a whole number of tiles."""
+    rows = len(x)
+    row_tile, output_tile = min(rows + -rows % 16, _MOST_ROWS), min(planes[0].shape[2], _MOST_OUTPUTS)
     x = jnp.pad(x.astype(jnp.bfloat16), ((0, -rows % row_tile), (0, -layout.inputs % STEP)))
 
     def dequantizing_matmul(x: Any, planes: Any, out: Any) -> None:

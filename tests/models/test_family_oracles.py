@@ -114,5 +114,5 @@ def test_published_sizes_build_and_lower_for_cuda(model, tmp_path):
     target = build_target(checkpoint, choose_ops("auto", "cuda"))
     assert len(target.blocks) == config["num_hidden_layers"]
     assert 1 <= weight_bytes(target) / sum(tensor.nbytes for tensor in checkpoint.tensors.values()) < 1.1
-    programs = Programs(Speculator(target, [NgramDrafter(target.ops)]), 8192, 1, CacheFormat(), None)
+    programs = Programs(Speculator(target, [NgramDrafter()]), 8192, 1, CacheFormat(), None)
     assert "func.func public @main" in programs.lower("round", 7, "cuda").as_text()

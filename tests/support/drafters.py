@@ -17,7 +17,7 @@ class ScriptedDrafter(Drafter):
     def __init__(self):
         self.orders = nnx.Param(jnp.zeros(2 + _SCRIPT_TOKENS, jnp.int32))
 
-    def propose(self, state, texts, budget, k):
+    def propose(self, target, state, texts, budget, k):
         orders, offsets = self.orders[...], jnp.arange(k)
         count, wrong_at, script = orders[0], orders[1], orders[2:]
         right = script.at[texts.length[:, None] + offsets].get(mode="clip")
@@ -35,7 +35,7 @@ class Rehearsal:
         """From now on each round drafts `k` of these tokens, and the one at offset `wrong_at` is wrong."""
         orders = np.zeros(2 + _SCRIPT_TOKENS, np.int32)
         orders[: 2 + len(tokens)] = [k, wrong_at, *tokens]
-        programs = self.drafted.take_session(0)[0].programs
+        programs = self.drafted._take_session(0)[0].programs
         programs.weights = tuple(
             jnp.asarray(orders) if leaf.shape == orders.shape else leaf for leaf in programs.weights
         )

@@ -38,8 +38,9 @@ class Attention {
     queries_ = query_memory_.reserve(static_cast<size_t>(c_.rows.span_count) * c_.rows.width * c_.heads * padded_);
     int live = 0;
     c_.rows.each_live([&](int, int, int) { ++live; });
-    parallel_for_if(live * c_.heads * padded_ > kValuesWorthSharing, c_.rows.span_count * c_.kv_heads,
+    parallel_for_if(live * std::max(c_.heads, c_.kv_heads) * padded_ > kValuesWorthSharing, c_.rows.span_count * c_.kv_heads,
                     [this](int i) { prepare(i / c_.kv_heads, i % c_.kv_heads); });
+    if (!c_.heads) return;
     const size_t partial_floats = plan();
     const int batches = batches_.size();
     if (chunks_.size() == batches_.size() || batches >= kTasksPerThread * thread_count()) {

@@ -91,8 +91,9 @@ class PortableOps(Ops):
             piece = widen(weight.type, jax.lax.dynamic_slice_in_dim(stored, start, step))
             return jnp.einsum("ri,oi->ro", x, piece, precision="highest")
 
-        def add_piece(i: Array, y: Array) -> Array:  # Both slices clamp alike, so the last piece overlaps.
-            return jax.lax.dynamic_update_slice_in_dim(y, product(i * step), i * step, axis=1)
+        def add_piece(i: Array, y: Array) -> Array:
+            start = jnp.minimum(i * step, weight.outputs - step)  # The last piece overlaps.
+            return jax.lax.dynamic_update_slice_in_dim(y, product(start), start, axis=1)
 
         return (
             product(0) if pieces == 1 else jax.lax.fori_loop(0, pieces, add_piece, jnp.zeros((len(x), weight.outputs)))
@@ -151,9 +152,11 @@ class PortableOps(Ops):
             return rotate(x if turns is None else attention.apply_rope(x, turns), key_block)
 
         q, k, v = jnp.split(qkv.reshape(rows.size, -1, heads.size), [heads.queries, heads.queries + heads.kv], axis=1)
-        q = prepare(q, weights.query_norm) * heads.scale
         new = jnp.stack([prepare(k, weights.key_norm), rotate(v, value_block)], axis=1)
         written = pool.write(pages, layer, rows, new.reshape(-1, rows.width, 2, heads.kv, heads.size))
+        if not heads.queries:
+            return q.reshape(rows.size, 0), written
+        q = prepare(q, weights.query_norm) * heads.scale
         queries = q.reshape(-1, rows.width, heads.kv, heads.queries // heads.kv, heads.size)
         output = self.attend(queries, rows, dataclasses.replace(pages, pool=written), layer, heads, weights.sinks)
         return rotate(output, value_block).reshape(rows.size, -1), written

@@ -1,0 +1,45 @@
+"""A draft in the making, for drafters that sample one token after another with the target's own noise."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxspec.drafters.interface import Budget, Draft, Texts
+from jaxspec.models.ops.interface import Ops, Rows
+
+
+class Chain(NamedTuple):
+    texts: Texts  # With the drafts so far appended.
+    count: Int[Array, " slots"]
+    confidence: Float[Array, "slots k"]
+    survival: Float[Array, " slots"]  # The chance that all drafts so far are accepted.
+
+    @classmethod
+    def after(cls, texts: Texts, k: int) -> "Chain":
+        slots = len(texts.length)
+        return cls(texts, jnp.zeros(slots, jnp.int32), jnp.zeros((slots, k)), jnp.ones(slots))
+
+    def wants_more(self, budget: Budget) -> Bool[Array, " slots"]:
+        return (self.count < budget.limit) & (self.survival > budget.thresholds.at[self.count].get(mode="clip"))
+
+    def last_rows(self, live: Bool[Array, " slots"]) -> Rows:
+        """Each text's last position, whose logits give the next draft."""
+        return Rows.of(self.texts.slots, self.texts.length - 1, live, 1)
+
+    def extend(self, ops: Ops, logits: Float[Array, "slots vocabulary"], last: Rows, budget: Budget) -> "Chain":
+        texts, live = self.texts, last.count > 0
+        token, margin = ops.sample(logits, last, texts.tokens, texts.sampler)
+        confidence = 1 - jnp.exp(-margin / 2)
+        extended = texts.write(Rows.of(texts.slots, texts.length, live, 1), token[:, None])
+        here = live[:, None] & (jnp.arange(self.confidence.shape[1]) == self.count[:, None])
+        return Chain(
+            extended._replace(length=texts.length + live),
+            self.count + live,
+            jnp.where(here, confidence[:, None], self.confidence),
+            self.survival * jnp.where(live, budget.chance(confidence), 1),
+        )
+
+    def draft(self) -> Draft:
+        rows = Rows.of(self.texts.slots, self.texts.length - self.count, self.count, self.confidence.shape[1])
+        return Draft(self.texts.read(rows), self.count, self.confidence)
