@@ -11,7 +11,7 @@ from jaxspec.models.ops.interface import Ops, Rows
 
 class Chain(NamedTuple):
     texts: Texts  # With the drafts so far appended.
-    count: Int[Array, " slots"]
+    length: Int[Array, " slots"]
     confidence: Float[Array, "slots k"]
     survival: Float[Array, " slots"]  # The chance that all drafts so far are accepted.
 
@@ -21,7 +21,7 @@ class Chain(NamedTuple):
         return cls(texts, jnp.zeros(slots, jnp.int32), jnp.zeros((slots, k)), jnp.ones(slots))
 
     def wants_more(self, budget: Budget) -> Bool[Array, " slots"]:
-        return (self.count < budget.limit) & (self.survival > budget.thresholds.at[self.count].get(mode="clip"))
+        return (self.length < budget.limit) & (self.survival > budget.thresholds.at[self.length].get(mode="clip"))
 
     def last_rows(self, live: Bool[Array, " slots"]) -> Rows:
         """Each text's last position, whose logits give the next draft."""
@@ -32,14 +32,14 @@ class Chain(NamedTuple):
         token, margin = ops.sample(logits, last, texts.tokens, texts.sampler)
         confidence = 1 - jnp.exp(-margin / 2)
         extended = texts.write(Rows.of(texts.slots, texts.length, live, 1), token[:, None])
-        here = live[:, None] & (jnp.arange(self.confidence.shape[1]) == self.count[:, None])
+        here = live[:, None] & (jnp.arange(self.confidence.shape[1]) == self.length[:, None])
         return Chain(
             extended._replace(length=texts.length + live),
-            self.count + live,
+            self.length + live,
             jnp.where(here, confidence[:, None], self.confidence),
             self.survival * jnp.where(live, budget.chance(confidence), 1),
         )
 
     def draft(self) -> Draft:
-        rows = Rows.of(self.texts.slots, self.texts.length - self.count, self.count, self.confidence.shape[1])
-        return Draft(self.texts.read(rows), self.count, self.confidence)
+        rows = Rows.of(self.texts.slots, self.texts.length - self.length, self.length, self.confidence.shape[1])
+        return Draft(self.texts.read(rows), self.length, self.confidence)

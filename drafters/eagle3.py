@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxspec.drafters.eagle3_dialects import GGUF_NAMES, Eagle3Config, read_token_ids
+from jaxspec.drafters.eagle3_dialects import GGUF_NAMES, OLD_PART_NORMS, Eagle3Config, read_token_ids
 from jaxspec.drafters.head import Head
 from jaxspec.drafters.output_layer import OutputLayer
 from jaxspec.models.cache import Cache
@@ -23,7 +23,6 @@ from jaxspec.models.target import Stream, Target
 from jaxspec.models.weights import Weights
 
 _FIRST = np.int32(0)
-_OLD_PART_NORMS = ("aux_norm_low", "aux_norm_mid", "aux_norm_high")
 
 
 class Fusion(nnx.Module):
@@ -31,11 +30,11 @@ class Fusion(nnx.Module):
 
     def __init__(self, config: Eagle3Config, weights: Weights) -> None:
         count, epsilon = len(config.taps), config.epsilon
-        features = count * config.target_width
+        features = count * config.target.width
         self.norm = Normalization(weights.under("input_norm"), features, epsilon) if config.norm_before_fc else None
-        names = _OLD_PART_NORMS if weights.has("aux_norm_low.weight") else [f"fc_norm.{i}" for i in range(count)]
+        names = OLD_PART_NORMS if weights.has("aux_norm_low.weight") else [f"fc_norm.{i}" for i in range(count)]
         self.part_norms = ModuleList(
-            [Normalization(weights.under(name), config.target_width, epsilon) for name in names if config.fc_norm]
+            [Normalization(weights.under(name), config.target.width, epsilon) for name in names if config.fc_norm]
         )
         self.project = Linear.named(weights, features, {"fc": config.width}, weights.has("fc.bias"), label="fusion")
 
@@ -47,10 +46,11 @@ class Fusion(nnx.Module):
 
 
 class Eagle3(Head):
-    def __init__(self, config: Eagle3Config, weights: Weights, target: Target, trim: bool) -> None:
+    def __init__(self, config: Eagle3Config, weights: Weights, cheap_for: Target | None = None) -> None:
+        """`cheap_for` allows savings that change the logits a little, measured against that target."""
         settings, width = config.layer_settings, config.width
         self.ops, self.width, self.layers, self.boundaries = weights.ops, width, config.layers, config.taps
-        self.tapped_features = len(config.taps) * config.target_width
+        self.tapped_features = len(config.taps) * config.target.width
         self.norm_before_residual, self.norm_output = config.norm_before_residual, config.norm_output
 
         settings.require("hidden_act", "silu")
@@ -86,13 +86,14 @@ class Eagle3(Head):
         self.blocks = ModuleList([block(layer) for layer in range(config.layers)])
         self.final_norm = read_norm(weights, "norm")
 
-        vocabulary, token_ids = target.vocabulary_size, read_token_ids(config, weights, target.vocabulary_size)
-        has_table = weights.has("embed_tokens.weight") or width != config.target_width
+        vocabulary, token_ids = config.target.vocabulary, read_token_ids(config, weights)
+        is_copy = cheap_for is not None and settings.get("embed_requires_grad") is False  # So speculators says it.
+        has_table = (weights.has("embed_tokens.weight") and not is_copy) or width != config.target.width
         self.embedding = Embedding(weights.under("embed_tokens"), vocabulary, width) if has_table else None
-        has_matrix = weights.has("lm_head.weight") or token_ids is not None or width != config.target_width
+        has_matrix = weights.has("lm_head.weight") or token_ids is not None or width != config.target.width
         outputs = vocabulary if token_ids is None else len(token_ids)
         matrix = weights.matrix("lm_head.weight", outputs, width) if has_matrix else None
-        self.output = OutputLayer(weights, target, matrix, token_ids, trim)
+        self.output = OutputLayer(weights, matrix, token_ids, cheap_for)
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -139,7 +140,7 @@ def build_eagle3(
 ) -> Eagle3:
     """Without `quantize` it keeps every logit too."""
     weights = Weights(checkpoint, GGUF_NAMES, target.ops, quantize, on_read, queries_apart=True)
-    head = Eagle3(config, weights, target, trim=quantize is not None)
-    weights.skip_starting("t2d", "verifier_")  # For training only.
+    head = Eagle3(config, weights, target if quantize else None)
+    weights.skip_starting("t2d", "verifier_", "embed_tokens.")  # For training only, or borrowed.
     weights.require_all_used()
     return head

@@ -13,12 +13,13 @@ from jaxspec.models.checkpoints import Checkpoint
 from jaxspec.models.errors import InputError
 from jaxspec.models.llama import Llama
 from jaxspec.models.settings import Settings
-from jaxspec.models.target import Target
+from jaxspec.models.target import Dimensions
 from jaxspec.models.weights import Weights
 
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 FLAGS = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
 MAX_TAPS = 16
+OLD_PART_NORMS = ("aux_norm_low", "aux_norm_mid", "aux_norm_high")
 GGUF_NAMES = {
     **{ours.removeprefix("model."): theirs for ours, theirs in Llama.gguf_names.items()},
     "input_norm": "enc.output_norm",
@@ -37,7 +38,7 @@ _MODELOPT_KEYS = {
 class Eagle3Config:
     layer_settings: Settings  # Llama's keys.
     taps: tuple[int, ...]  # Boundaries: b is the stream that enters the target's block b.
-    target_width: int
+    target: Dimensions
     layers: int = 1
     fuses: bool = True  # Otherwise the state is the target's last, after its norm.
     norm_before_fc: bool = False
@@ -72,7 +73,7 @@ def default_taps(depth: int) -> tuple[int, ...]:
 
 
 def read_config(
-    checkpoint: Checkpoint, target: Target, layers: Sequence[int] | None = None, rope_base: float | None = None
+    checkpoint: Checkpoint, target: Dimensions, layers: Sequence[int] | None = None, rope_base: float | None = None
 ) -> Eagle3Config:
     """`layers` and `rope_base` are the user's, and override the head's."""
     name, tensors, is_gguf = checkpoint.name, checkpoint.tensors, checkpoint.format == "gguf"
@@ -85,10 +86,10 @@ def read_config(
         scaling = settings.section("rope_parameters", "rope_scaling").table
         settings = settings.updated(rope_parameters={**scaling, "rope_theta": rope_base})
 
-    depth, width = len(target.blocks), target.width
+    depth, width, size = target
     require_fit(name, "width", top.size("target_hidden_size", settings.size("hidden_size")), width)
     vocabulary = top if is_gguf else settings
-    require_fit(name, "vocabulary", vocabulary.size("vocab_size", target.vocabulary_size), target.vocabulary_size)
+    require_fit(name, "vocabulary", vocabulary.size("vocab_size", size), size)
     require_fit(name, "depth", top.size("num_target_layers", depth), depth)
 
     fuses = bool(stated.get("use_aux_hidden_state", True))
@@ -100,18 +101,16 @@ def read_config(
     # Some configurations repeat the target's depth, so the blocks are counted.
     count = sum(bool(re.fullmatch(r"(layers\.\d+|midlayer)\.mlp\.down_proj\.weight", each)) for each in tensors)
     is_midlayer = "midlayer.hidden_norm.weight" in tensors
-    return Eagle3Config(
-        settings, taps, width, max(count, 1), fuses, **flags, is_midlayer=is_midlayer, taps_origin=origin
-    )
+    return Eagle3Config(settings, taps, target, count or 1, fuses, **flags, is_midlayer=is_midlayer, taps_origin=origin)
 
 
-def read_token_ids(config: Eagle3Config, weights: Weights, vocabulary: int) -> Int[np.ndarray, " rows"] | None:
+def read_token_ids(config: Eagle3Config, weights: Weights) -> Int[np.ndarray, " rows"] | None:
     """The target's id for each row of the head's output layer; None where those are the same."""
     if not weights.has("d2t"):
         return None
     rows = np.arange(weights.shape("d2t")[-1] if weights.axes("d2t") else 1)
     ids = weights.integers("d2t", len(rows)) + (0 if weights.from_gguf else rows)  # Elsewhere they are offsets.
-    source = config.layer_settings.source
+    source, vocabulary = config.layer_settings.source, config.target.vocabulary
     if len(outside := np.flatnonzero((ids < 0) | (ids >= vocabulary))):
         raise InputError(
             f"Entry {outside[0]:,} of d2t in {source} means token {ids[outside[0]]:,}, and the model's vocabulary has "
@@ -163,13 +162,17 @@ def _taps(
     return tuple(each + 1 for each in ids), f"the head's {','.join(map(str, ids))}, read as block outputs"
 
 
-def _check_taps(checkpoint: Checkpoint, taps: tuple[int, ...], origin: str, depth: int, width: int | None) -> None:
-    listed = ",".join(map(str, taps))
+def require_taps(head: str, taps: tuple[int, ...], origin: str, depth: int) -> None:
     if not all(0 <= tap <= depth for tap in taps):
         raise InputError(
-            f"{checkpoint.name} reads the layer ids {listed} ({origin}), and this model's depth is {depth}. "
+            f"{head} reads the layer ids {','.join(map(str, taps))} ({origin}), and this model's depth is {depth}. "
             f"Use a head that was made for this model, or give ids from 0 to {depth} with --draft-layers."
         )
+
+
+def _check_taps(checkpoint: Checkpoint, taps: tuple[int, ...], origin: str, depth: int, width: int | None) -> None:
+    require_taps(checkpoint.name, taps, origin, depth)
+    listed = ",".join(map(str, taps))
     fusion = checkpoint.tensors.get("fc.weight")
     if width and fusion and fusion.columns != len(taps) * width:
         raise InputError(

@@ -38,7 +38,7 @@ class Texts(NamedTuple):
 
 class Draft(NamedTuple):
     tokens: Int[Array, "slots k"]
-    count: Int[Array, " slots"]  # How many of them are live.
+    count: Int[Array, " slots"]  # type: ignore[assignment]  # How many of them are live.
     # From 0 to 1, higher where a token is likelier to be accepted, given that those before it are.
     # Only the order matters: the controller learns what each level is worth.
     confidence: Float[Array, "slots k"]

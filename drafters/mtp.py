@@ -1,6 +1,7 @@
 """Qwen3.5's multi-token prediction head: one more block of the model's own kind, after its final norm."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,7 +29,7 @@ _GGUF_NAMES = {
     "mtp.embed_tokens": "nextn.embed_tokens",
     "mtp.lm_head": "nextn.shared_head_head",
 }
-_LAYER = np.int32(0)
+_LAYER: Any = np.int32(0)
 
 
 class Mtp(Head):
@@ -48,7 +49,7 @@ class Mtp(Head):
         size, has_table = target.vocabulary_size, own.has("embed_tokens.weight")
         self.embedding = Embedding(own.under("embed_tokens"), size, width) if has_table else None
         matrix = own.matrix("lm_head.weight", size, width) if own.has("lm_head.weight") else None
-        self.output = OutputLayer(weights, target, matrix, None, trim)
+        self.output = OutputLayer(weights, matrix, None, target if trim else None)
 
     @property
     def taps(self) -> tuple[int, ...]:

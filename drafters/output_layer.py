@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, Int
 from jaxspec.drafters.interface import Texts
 from jaxspec.models.layers.linear import PackedMatrix, parameter
 from jaxspec.models.matrix import Matrix
+from jaxspec.models.modules import weight_bytes
 from jaxspec.models.ops.interface import Packed, Rows
-from jaxspec.models.sizes import weight_bytes
 from jaxspec.models.target import Stream, Target
 from jaxspec.models.weights import Weights
 
@@ -23,25 +23,24 @@ class OutputLayer(nnx.Module):
     """`matrix` is the head's own, or None to borrow the target's. `token_ids` has the target's id for each of its rows.
 
     BPE numbers tokens in the order in which it found them, so the first quarter of a vocabulary holds most of a text.
-    With `trim`, a whole vocabulary is cut to that quarter for as long as the recent text shows that this pays.
+    With `trim_for`, a whole vocabulary is cut to that quarter for as long as the recent text shows that this pays.
     """
 
     def __init__(
         self,
         weights: Weights,
-        target: Target,
         matrix: Matrix | None,
         token_ids: Int[np.ndarray, " rows"] | None,
-        trim: bool,
+        trim_for: Target | None,
     ) -> None:
         self.matrix = None if matrix is None else PackedMatrix(weights.ops, matrix)
         self.token_ids = parameter(weights, None if token_ids is None else token_ids.astype(np.int32))
-        whole = self.whole(target)
-        self.likely = whole.outputs // (4 * _LIKELY_STEP) * _LIKELY_STEP if trim and token_ids is None else 0
-        saved_passes = (
-            weight_bytes(whole) * (1 - self.likely / whole.outputs) / target.bytes_a_pass if self.likely else 0
-        )
-        self.most_misses = saved_passes / _DRAFT_WORTH
+        self.likely, self.most_misses = 0, 0.0
+        if trim_for is not None and token_ids is None:
+            whole = self.whole(trim_for)
+            self.likely = whole.outputs // (4 * _LIKELY_STEP) * _LIKELY_STEP
+            saved_passes = weight_bytes(whole) * (1 - self.likely / whole.outputs) / trim_for.bytes_a_pass
+            self.most_misses = saved_passes / _DRAFT_WORTH
 
     def whole(self, target: Target) -> PackedMatrix:
         return target.output if self.matrix is None else self.matrix

@@ -9,9 +9,10 @@ if TYPE_CHECKING:
     from jaxspec.engine.results import Chunk, Result, Stats
     from jaxspec.models.errors import InputError
     from jaxspec.text.reply import ToolCall
+    from jaxspec.training.trainer import Trained, train_head
     from jaxspec.transform import fwht
 
-__all__ = ["Chunk", "Engine", "InputError", "Result", "Stats", "ToolCall", "fwht", "load"]
+__all__ = ["Chunk", "Engine", "InputError", "Result", "Stats", "ToolCall", "Trained", "fwht", "load", "train_head"]
 
 # Imported on first use, so that `import jaxspec` and `--help` load no JAX.
 _HOMES = {
@@ -21,8 +22,10 @@ _HOMES = {
     "Result": "engine.results",
     "Stats": "engine.results",
     "ToolCall": "text.reply",
+    "Trained": "training.trainer",
     "fwht": "transform",
     "load": "engine.loading",
+    "train_head": "training.trainer",
 }
 
 

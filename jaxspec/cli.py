@@ -12,7 +12,7 @@ from typing import NoReturn
 from jaxspec.models.errors import InputError, notices
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(arguments)`.
-COMMANDS = ("generate", "bench", "convert", "check")
+COMMANDS = ("generate", "bench", "train", "convert", "check")
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:

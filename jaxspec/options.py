@@ -43,7 +43,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         *("--model", "-m", "-hf"),
         default=DEFAULT_MODEL,
         metavar="M",
-        help="a Hub id (owner/repo, or owner/repo:Q4_K_M), a folder or a .gguf file (default: %(default)s)",
+        help="a Hub id (owner/repo, or owner/repo:Q4_K_M), a folder or a .gguf file " + f"(default: {DEFAULT_MODEL})",
     )
     choice("quantize", "pack float weights at load")
     group.add_argument(

@@ -44,3 +44,26 @@ def reading(name: str, total_bytes: int, verb: str = "Loading") -> Iterator[Call
     with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task(name, total=total_bytes)
         yield lambda count: progress.advance(task, count)
+
+
+@contextlib.contextmanager
+def stage(name: str) -> Iterator[Callable[[float, str], None]]:
+    """For work of minutes or hours. Gives a function to call with the share that is done, and a status."""
+    if not sys.stderr.isatty():
+        shown = -1
+
+        def print_tenths(done: float, status: str) -> None:
+            nonlocal shown
+            if int(10 * done) > shown:
+                shown = int(10 * done)
+                print(f"{name}: {min(done, 1):.0%}, {status}", file=sys.stderr, flush=True)
+
+        yield print_tenths
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+    columns = TextColumn(name), BarColumn(20), TimeRemainingColumn(), TextColumn("{task.description}")
+    with Progress(*columns, console=Console(stderr=True), refresh_per_second=1) as progress:
+        task = progress.add_task("", total=1)
+        yield lambda done, status: progress.update(task, completed=done, description=status)

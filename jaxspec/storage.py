@@ -1,10 +1,17 @@
 """Where jaxspec keeps what it saves for itself, and how it writes files."""
 
+import contextlib
 import os
 import uuid
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import platformdirs
+
+from jaxspec.models.errors import InputError
+
+PARTIAL = ".jaxspec-*.partial"  # What a writer that was killed leaves behind.
 
 
 def home() -> Path:
@@ -12,13 +19,34 @@ def home() -> Path:
     return Path(os.environ.get("JAXSPEC_HOME") or platformdirs.user_cache_dir("jaxspec")).expanduser()
 
 
-def write_atomically(path: str | os.PathLike[str], text: str) -> None:
-    """A reader sees the old file or the whole new one, whenever the writer dies."""
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+def partial_beside(path: Path) -> Path:
+    return path.with_name(PARTIAL.replace("*", uuid.uuid4().hex))
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a path to write to. A reader sees the old file or the whole new one, whenever the writer dies."""
+    partial = partial_beside(path)
     try:
-        partial.write_text(text, encoding="utf-8")
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: str | os.PathLike[str], text: str) -> None:
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with replacing(Path(path)) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def require_format(contents: Any, path: Path, name: str, version: int) -> None:
+    if not isinstance(contents, Mapping) or contents.get("format") != name:
+        raise InputError(f"{path} is not a {name} file. Name another file.")
+    if contents.get("format_version") != version:
+        raise InputError(
+            f"{path} has format version {contents.get('format_version')}, and this jaxspec reads {version}. "
+            "Use the jaxspec that wrote it."
+        )

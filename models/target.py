@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -13,12 +13,24 @@ from jaxtyping import Array, Float, Int
 from jaxspec.models.cache import Cache, kind_of
 from jaxspec.models.layers.linear import Embedding, Normalization, PackedMatrix
 from jaxspec.models.layers.mixture import Mixture
+from jaxspec.models.modules import weight_bytes
 from jaxspec.models.ops.interface import CacheFormat, Heads, Ops, Rope, Rows
 from jaxspec.models.settings import Settings
-from jaxspec.models.sizes import weight_bytes
 from jaxspec.models.weights import Weights
 
 Stream = Float[Array, "rows width"]
+
+
+class Dimensions(NamedTuple):
+    """All that a draft head must agree with."""
+
+    depth: int
+    width: int
+    vocabulary: int
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Dimensions":
+        return cls(*map(settings.size, ("num_hidden_layers", "hidden_size", "vocab_size")))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -55,6 +67,10 @@ class Target(nnx.Module):
     @property
     def width(self) -> int:
         return self.embedding.table.inputs
+
+    @property
+    def dimensions(self) -> Dimensions:
+        return Dimensions(len(self.blocks), self.width, self.vocabulary_size)
 
     @property
     def output(self) -> PackedMatrix:

@@ -20,10 +20,9 @@ class Eagle3Form(GgufForm):
     name = "eagle3"
 
     def __init__(self, checkpoint: Checkpoint, target: Target) -> None:
-        self._config = config = read_config(checkpoint, target)
+        self._config = config = read_config(checkpoint, target.dimensions)
         super().__init__(checkpoint, settings := config.layer_settings)
         self._head = head = build_eagle3(checkpoint, config, target, None, None)
-        self._vocabulary_size = target.vocabulary_size
         beyond_the_format = {
             "several layers": config.layers > 1,
             "a head without fc": not config.fuses,
@@ -50,7 +49,7 @@ class Eagle3Form(GgufForm):
             "num_attention_heads": head.heads.queries,
             "rms_norm_eps": config.epsilon,
             "target_layers": list(config.taps),
-            "target_hidden_size": config.target_width,
+            "target_hidden_size": target.width,
             "norm_before_residual": config.norm_before_residual,
             "norm_before_fc": config.norm_before_fc,
         }
@@ -61,5 +60,5 @@ class Eagle3Form(GgufForm):
         names = {ours.replace("layers.{}", block): theirs.format(0) for ours, theirs in GGUF_NAMES.items()}
         for tensor in source.named({"fc": "fc"} | names):
             yield typed(with_interleaved_heads(tensor, self._head.heads.size), type)
-        if (ids := read_token_ids(self._config, source, self._vocabulary_size)) is not None:
+        if (ids := read_token_ids(self._config, source)) is not None:
             yield Tensor("d2t", ids.shape, Matrix.of("I64", ids[None].view(np.uint8), len(ids)))

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 import shutil
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import numpy as np
 from jaxspec.models.errors import InputError
 from jaxspec.models.matrix import Matrix
 from jaxspec.progress import reading
+from jaxspec.storage import partial_beside
 
 Metadata = dict[str, Any]
 
@@ -78,7 +78,7 @@ def _write_header(writer: gguf.GGUFWriter, metadata: Metadata, tensors: Sequence
 
 @contextlib.contextmanager
 def _new_file(path: Path) -> Iterator[Path]:
-    partial = path.with_name(f".jaxspec-{uuid.uuid4().hex}.partial")
+    partial = partial_beside(path)
     try:
         yield partial
         try:

@@ -38,9 +38,9 @@ from jaxspec.engine.session import Session
 from jaxspec.engine.sources import DraftOpener, Drafts, ModelSource
 from jaxspec.engine.step import Speculator
 from jaxspec.models.errors import InputError, notices
+from jaxspec.models.modules import byte_count, weight_bytes
 from jaxspec.models.ops.interface import CacheFormat, sampler_row
 from jaxspec.models.ops.selection import choose_ops
-from jaxspec.models.sizes import byte_count, weight_bytes
 from jaxspec.models.target import Target
 from jaxspec.progress import activity, reading
 from jaxspec.text.stream import TextStream

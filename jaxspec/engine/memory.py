@@ -6,8 +6,8 @@ from jaxspec import cpu_kernels
 from jaxspec.engine.programs import new_state
 from jaxspec.engine.step import Speculator
 from jaxspec.models.errors import InputError
+from jaxspec.models.modules import byte_count
 from jaxspec.models.ops.interface import CacheFormat
-from jaxspec.models.sizes import byte_count
 
 
 def free_memory(device: jax.Device) -> int:

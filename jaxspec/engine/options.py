@@ -97,7 +97,7 @@ class Sampling:
     def sampler(self, model_defaults: dict[str, float]) -> dict[str, Any]:
         """The values that the sampler runs with."""
         given = {name: getattr(self, name) for name in DEFAULT_SAMPLER if getattr(self, name) is not None}
-        values = DEFAULT_SAMPLER | model_defaults | given
+        values: dict[str, Any] = DEFAULT_SAMPLER | model_defaults | given
         Sampling(**values)  # A model's own values can be out of range too.
         return values
 

@@ -7,13 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from jaxspec.drafters.interface import Texts
 from jaxspec.engine import step
 from jaxspec.engine.messages import Plan
+from jaxspec.models.modules import byte_count, flatten
 from jaxspec.models.ops.interface import CacheFormat
-from jaxspec.models.sizes import byte_count
 
 _SPANS = jax.ShapeDtypeStruct((1, 3), jnp.int32)
 # A call to the CPU costs about a millisecond, so small models run several rounds in one: as many as read this
@@ -42,14 +41,10 @@ class Programs:
     def __init__(
         self, speculator: step.Speculator, context: int, stop_count: int, format: CacheFormat, device: jax.Device | None
     ) -> None:
-        # Flattened once: walking the module graph would cost more than a small model's pass.
-        self._graph, state = nnx.split(speculator)
-        weights, self._tree = jax.tree.flatten(state)
+        weights, self._speculator = flatten(speculator)
         self.weights = tuple(weights)
         burst = (
-            1
-            if speculator.target.ops.tile
-            else min(_LONGEST_BURST, max(1, int(_BURST_BYTES / byte_count(state["target"]))))
+            1 if speculator.target.ops.tile else min(_LONGEST_BURST, max(1, int(_BURST_BYTES / byte_count(weights))))
         )
         # Each takes the modules, the state, one array from the host (spans or plans) and a static size.
         self._functions: dict[str, Callable[..., tuple[Any, step.State]]] = {
@@ -66,7 +61,7 @@ class Programs:
 
     def lower(self, name: str, size: int, platform: str | None = None) -> jax.stages.Lowered:
         def program(weights: tuple[jax.Array, ...], state: step.State, argument: jax.Array) -> tuple[Any, step.State]:
-            return self._functions[name](nnx.merge(self._graph, self._tree.unflatten(weights)), state, argument, size)
+            return self._functions[name](self._speculator(weights), state, argument, size)
 
         program.__name__ = name
         plans = jax.ShapeDtypeStruct((self._drafter_count, Plan.size(size)), jnp.float32)

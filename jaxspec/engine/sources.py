@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from jaxspec.drafters.eagle3 import build_eagle3
 from jaxspec.drafters.eagle3_dialects import read_config
@@ -12,6 +13,7 @@ from jaxspec.drafters.ngram import NgramDrafter
 from jaxspec.drafters.published import published_heads
 from jaxspec.drafters.small_model import ModelDrafter
 from jaxspec.engine.options import ModelOptions
+from jaxspec.engine.trained_heads import trained_head
 from jaxspec.models.checkpoints import Checkpoint, has_mtp, is_head, open_checkpoint
 from jaxspec.models.errors import InputError, notices
 from jaxspec.models.loading import build_target
@@ -62,7 +64,7 @@ class DraftOpener:
     options: ModelOptions
 
     def open_all(self, drafts: Drafts) -> list[DraftSource]:
-        names = drafts if isinstance(drafts, list | tuple) else [drafts]
+        names: Sequence[Any] = drafts if isinstance(drafts, list | tuple) else [drafts]
         names = [each for name in names for each in (self._automatic() if name == "auto" else [name])]
         opened = [self._open(name) for name in dict.fromkeys(names) if name not in (None, "none")]
         return sorted(opened, key=lambda draft: draft.file_bytes)  # Cheap drafters are asked first.
@@ -74,6 +76,8 @@ class DraftOpener:
     def _automatic(self) -> list[str]:
         if self.has_mtp:
             return ["ngram", "mtp"]
+        if folder := trained_head(self.model.checkpoint):
+            return ["ngram", str(folder)]
         if heads := published_heads(self.model.checkpoint, self.target):
             notices.info("A draft head is published for this model. To use it: --draft auto --draft %s", heads[0])
         return ["ngram"]
@@ -117,7 +121,9 @@ class DraftOpener:
 
     def _eagle3(self, source: ModelSource) -> DraftSource:
         checkpoint = source.checkpoint
-        config = read_config(checkpoint, self.target, self.options.draft_layers, self.options.draft_rope_base)
+        config = read_config(
+            checkpoint, self.target.dimensions, self.options.draft_layers, self.options.draft_rope_base
+        )
         return DraftSource(
             checkpoint.name,
             lambda target, on_read: build_eagle3(checkpoint, config, target, self._head_type, on_read),

@@ -30,9 +30,9 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxspec.engine.sources import open_model
     from jaxspec.measuring.kernels import compare
     from jaxspec.measuring.machine import describe_machine
+    from jaxspec.models.modules import weight_bytes
     from jaxspec.models.ops.interface import CacheFormat
     from jaxspec.models.ops.selection import choose_device, choose_ops
-    from jaxspec.models.sizes import weight_bytes
     from jaxspec.progress import activity, reading
 
     configure_jax()

@@ -15,6 +15,7 @@ from jaxspec.drafters.small_model import ModelDrafter
 from jaxspec.engine.costs import Costs
 from jaxspec.engine.engine import Engine, LoadedModel
 from jaxspec.engine.sources import DraftSource
+from jaxspec.engine.trained_heads import trained_head
 from jaxspec.measuring.comparison import BASELINE, run_trials, summarise, warm_up
 from jaxspec.measuring.energy import EnergyMeter
 from jaxspec.measuring.workloads import Request, built_in_workloads, workloads_from_file
@@ -49,8 +50,12 @@ def describe_model(model: LoadedModel) -> dict[str, Any]:
 
 def known_drafts(model: LoadedModel) -> dict[str, str]:
     own = {"mtp": "the model's own head; auto uses it"} if model.drafts.has_mtp else {}
+    if folder := trained_head(model.source.checkpoint):
+        own[str(folder)] = "trained on this machine" + "; auto uses it" * (not own)
     published = dict.fromkeys(published_heads(model.source.checkpoint, model.target), "published")
-    return own | published | {"ngram": "works with every model" + "; no published head is known" * (not published)}
+    return (
+        own | published | {"ngram": "works with every model" + "; `jaxspec train` makes a head" * (not own | published)}
+    )
 
 
 def try_drafts(model: LoadedModel, drafts: list[str], requests: list[Request], max_tokens: int) -> dict[str, Any]:

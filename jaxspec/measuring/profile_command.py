@@ -36,7 +36,8 @@ def _profile(work: Callable[[], tuple[float, int]], least_seconds: float = _SECO
 
 def _profile_rounds(engine: "jaxspec.Engine", sampling: dict[str, Any]) -> dict[str, Any]:
     """Whole rounds as a caller sees them: dispatch, drafting, sampling and detokenising included."""
-    chunks = engine.stream([0], **sampling | {"max_tokens": _ROUND_TOKENS, "ignore_eos": True, "stop": None})
+    sampling = sampling | {"max_tokens": _ROUND_TOKENS, "ignore_eos": True, "stop": None}
+    chunks = engine.stream([0], **sampling)
     next(chunks)
 
     def rounds() -> tuple[float, int]:
@@ -57,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("bench profile reads the native kernels' own clocks. For another backend, use bench kernels.")
     columns = {"round": _profile_rounds(engine, sampling)}
     timer = PassTimer(engine, arguments.depth)
-    passes = {
+    passes: dict[str, Callable[[], float]] = {
         "1 row": partial(timer.pass_ms, 1),
         "4 rows": partial(timer.pass_ms, 4),
         f"prefill {PREFILL_TOKENS}": timer.prefill_ms,

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxspec.models.errors import InputError
+from jaxspec.storage import require_format
 
 FORMAT_VERSION = 1
 RUN_FORMAT = "jaxspec-bench-run"
@@ -27,11 +28,5 @@ def read_results(path: Path, format_name: str = RUN_FORMAT) -> Results:
         results = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read results from {path}: {error}. Name another file, or measure again.") from error
-    if not isinstance(results, dict) or results.get("format") != format_name:
-        raise InputError(f"{path} is not a {format_name} file. Name another file.")
-    if results.get("format_version") != FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {results.get('format_version')}, and this jaxspec reads {FORMAT_VERSION}. "
-            "Use the jaxspec that wrote it, or measure again."
-        )
+    require_format(results, path, format_name, FORMAT_VERSION)
     return results

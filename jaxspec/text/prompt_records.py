@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxspec.models.errors import InputError
 
-Records = Iterator[tuple[int, Any]]
+Records = Iterator[tuple[int, Any]]  # An InputError stands for a broken record after which reading can go on.
 
 _MAX_TITLE_LINES = 20
 _CSV_DELIMITERS = ",;\t|"
@@ -52,7 +52,10 @@ def _json_records(text: str) -> Records:
             record, position = decoder.raw_decode(body, position)
         except (ValueError, RecursionError) as error:
             cause = "nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", error)
-            raise BrokenLine(line, f"This record is not valid JSON ({cause}). Correct or remove it.") from None
+            record = InputError(f"This record is not valid JSON ({cause}). Correct or remove it.")
+            if in_array:
+                raise BrokenLine(line, str(record)) from None
+            position = body.find("\n", position) + 1 or len(body)
         yield line, record
         position = _skip_space(body, position)
         if in_array and body.startswith(",", position):
@@ -92,8 +95,8 @@ def _csv_records(lines: list[str]) -> Records:
         for row in reader:
             cells = [cell.strip() for cell in row]
             if any(cells[len(names) :]):
-                raise BrokenLine(line, f"This row has more cells than the header. Quote text that holds {delimiter!r}.")
-            if any(cells) and [cell.lower() for cell in cells[: len(names)]] != names:
+                yield line, InputError(f"This row has more cells than the header. Quote text that holds {delimiter!r}.")
+            elif any(cells) and [cell.lower() for cell in cells[: len(names)]] != names:
                 yield line, dict(zip(names, cells, strict=False))
             line = skipped + reader.line_num + 1
     except csv.Error as error:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ MAX_FILE_BYTES = 256 * 2**20
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _PROMPT_KEYS = ("messages", "conversations", "prompt", "turns", "instruction", "question")
+_ANSWER_KEYS = ("output", "answer", "response", "completion")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "observation": "tool"}
 
 
@@ -26,16 +28,24 @@ class Prompt:
     tools: list[dict[str, Any]] | None
     category: str | None
     line: int
+    answer: Sequence[Message] = ()  # The data set's own, which is no part of the prompt.
 
 
-def read_prompts(path: str | os.PathLike[str]) -> list[Prompt]:
-    path = Path(path)
+def read_prompts(path: str | os.PathLike[str], skipped: list[tuple[int, str]] | None = None) -> list[Prompt]:
+    """With `skipped`, a broken record's line and problem are added to that, and reading goes on."""
+    path, prompts = Path(path), []
     text = _read_text(path)
     try:
-        prompts = [_prompt(record, line) for line, record in split_records(text, path.suffix.lower())]
+        for line, record in split_records(text, path.suffix.lower()):
+            try:
+                prompts.append(_prompt(record, line))
+            except InputError as error:
+                if skipped is None:
+                    raise BrokenLine(line, str(error)) from None
+                skipped.append((line, str(error)))
     except BrokenLine as error:
         raise InputError(f"{path}, {error}") from None
-    if not prompts:
+    if not prompts and not skipped:
         raise InputError(f"{path} holds no prompts. Write one a line.")
     return prompts
 
@@ -52,15 +62,17 @@ def _read_text(path: Path) -> str:
 
 
 def _prompt(record: Any, line: int) -> Prompt:
+    if isinstance(record, InputError):
+        raise record
     fields = _lowercase_keys(record) if isinstance(record, dict) else {"prompt": record}
-    category = fields.get("category")
-    try:
-        return Prompt(_messages(fields), _tools(fields), None if category in (None, "") else str(category), line)
-    except InputError as error:
-        raise BrokenLine(line, str(error)) from None
+    (messages, answer), category = _messages(fields), fields.get("category")
+    stated = next((fields[key] for key in _ANSWER_KEYS if isinstance(fields.get(key), str)), None)
+    answer = answer or [{"role": "assistant", "content": stated}] * bool(stated)
+    return Prompt(messages, _tools(fields), None if category in (None, "") else str(category), line, answer)
 
 
-def _messages(fields: dict[str, Any]) -> list[Message]:
+def _messages(fields: dict[str, Any]) -> tuple[list[Message], list[Message]]:
+    """Those up to the last user's turn, and those after it."""
     key = next((key for key in _PROMPT_KEYS if fields.get(key)), None)
     if key is None:
         raise InputError(f"This record has no prompt. Give it one of {', '.join(_PROMPT_KEYS)}.")
@@ -77,13 +89,11 @@ def _messages(fields: dict[str, Any]) -> list[Message]:
     messages = checked_messages([_message(entry) for entry in value])
     if fields.get("system") and messages[0]["role"] != "system":
         messages = checked_messages([{"role": "system", "content": fields["system"]}, *messages])
-    # A data set's own answer is not part of the prompt.
     last_roles = ("user",) if key == "conversations" else ("user", "tool")
-    while messages and messages[-1]["role"] not in last_roles:
-        messages.pop()
-    if not messages:
+    end = max((index + 1 for index, message in enumerate(messages) if message["role"] in last_roles), default=0)
+    if not end:
         raise InputError("This conversation has no user turn. Add one.")
-    return messages
+    return messages[:end], messages[end:]
 
 
 def _message(entry: Any) -> Any:

@@ -33,9 +33,10 @@ def write_eagle3(folder, target, ids, outputs=96, layer=None, **flags):
     settings = {"model_type": "llama", "rope_parameters": {"rope_type": "default", "rope_theta": 300.0}} | sizes
     block = transformers.AutoConfig.for_model(**settings | (layer or {}))
     block._attn_implementation = "eager"
+    trained = {"embed_requires_grad": True}  # Its embedding is no copy of the target's.
     head = eagle3.Eagle3DraftModel(
         eagle3.Eagle3SpeculatorConfig(
-            transformer_layer_config=block, draft_vocab_size=outputs, **{LAYER_IDS: list(ids)}, **flags
+            transformer_layer_config=block, draft_vocab_size=outputs, **{LAYER_IDS: list(ids)}, **trained | flags
         )
     )
     head.get_output_embeddings = lambda: head.lm_head

@@ -1,0 +1,82 @@
+"""Fit a draft head for a model, with or without a data set."""
+
+import argparse
+import dataclasses
+import json
+import time
+
+from jaxspec.cli import run_as
+from jaxspec.engine.options import flag
+from jaxspec.options import add_model_arguments, model_options
+from jaxspec.training.options import CHOICES, DEFAULT_MINUTES, TrainingOptions
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("run")
+
+    def add(name: str, help: str, type: type = str, metavar: str = "N") -> None:
+        default = getattr(TrainingOptions, name)
+        help += f" (default: {default})" * (default is not None and type is not bool)
+        if type is bool:
+            action = argparse.BooleanOptionalAction if default else "store_true"
+            group.add_argument(flag(name), action=action, default=default, help=help)
+        elif name in CHOICES:
+            group.add_argument(flag(name), type=str.lower, choices=CHOICES[name], default=default, help=help)
+        else:
+            group.add_argument(flag(name), type=type, default=default, metavar=metavar, help=help)
+
+    group.add_argument("--out", required=True, metavar="DIR", help="a new folder, or that of a run to resume")
+    add("minutes", f"the whole budget (default: {DEFAULT_MINUTES:g})", float)
+    add("steps", "in place of --minutes, for a run that can be reproduced", int)
+    add("seed", "of the data and the first weights", int)
+    group.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+    group = parser.add_argument_group("data")
+    group.add_argument("--prompts", action="append", metavar="FILE", help="may be repeated (default: invent them)")
+    add("keep_answers", "train on the files' own answers", bool)
+    add("samples", "the most answers to capture", int)
+    add("answer_tokens", "the longest answer that the model writes", int)
+    add("max_length", "tokens of the longest prompt and answer", int)
+    add("temperature", "of the model's answers", float, "T")
+    add("capture_only", "stop once the data is on disk", bool)
+    add("from_capture", "train on the data of another run", str, "DIR")
+
+    group = parser.add_argument_group("head", "--draft-layers chooses the layers that it reads.")
+    add("kind", "of head")
+    add("init", "fine-tune this head", str, "HEAD")
+    add("llama_cpp", "stay within what llama.cpp's format holds", bool)
+    add("fusion_norm", "one norm over all the states that it reads, one for each, or none")
+    add("norm_output", "pass the normed output on to the next draft", bool)
+    add("mlp_width", "default: three times the model's width", int)
+    add("draft_vocabulary", "tokens that it can propose (default: by the amount of data)", int)
+
+    group = parser.add_argument_group("fitting")
+    add("unroll", "drafts in a row that are trained", int)
+    add("loss", "what is minimised")
+    add("optimizer", "for the matrices")
+    add("learning_rate", "at its peak (default: by the head's width)", float, "R")
+    add("batch_tokens", "positions a step (default: by the devices)", int)
+    add_model_arguments(parser)
+    parser.set_defaults(model=None)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    started = time.monotonic()
+    own = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(TrainingOptions)}
+    TrainingOptions(**own)
+    loading = model_options(arguments)
+    del loading["draft_tokens"]
+
+    from jaxspec.training.trainer import train_head
+
+    result = train_head(arguments.model, arguments.out, started=started, **own, **loading)
+    if arguments.json:
+        print(json.dumps(dataclasses.asdict(result), default=str))
+    elif result.command is None:
+        print(f"Captured {result.captured_tokens:,} tokens. Train on them with --from-capture {result.path}")
+    else:
+        print(*result.summary(), "To use it (--draft auto finds it too):", f"  {result.command}", sep="\n")
+
+
+if __name__ == "__main__":
+    run_as("train")

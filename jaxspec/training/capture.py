@@ -1,0 +1,131 @@
+"""A recording of the target on disk: all that training needs of it. docs/training.md has the format."""
+
+import hashlib
+import json
+import re
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxspec.models.checkpoints.files import read_json
+from jaxspec.models.errors import InputError
+from jaxspec.models.settings import Settings
+from jaxspec.storage import replacing, require_format, write_atomically
+
+FORMAT, FORMAT_VERSION = "jaxspec-capture", 1
+DESCRIPTION = "capture.json"
+_SHARD = re.compile(r"(\d{10})-(\d{10})\.index\.npz")
+
+
+class Sample(NamedTuple):
+    number: int
+    tokens: Int[np.ndarray, " tokens"]
+    prompt_length: int
+    states: Float[np.ndarray, "tokens taps+1 width"]  # bfloat16. The last of each is the output layer's input.
+
+
+class Entry(NamedTuple):
+    """Where a sample lies."""
+
+    shard: str
+    offset: int
+    length: int
+    prompt_length: int
+    prompt_hash: int
+
+
+def text_hash(tokens: np.ndarray) -> int:
+    return int.from_bytes(hashlib.sha256(tokens.astype("<i4").tobytes()).digest()[:7])
+
+
+class Capture:
+    """Each file is mapped only while it is read, so that memory does not grow with the data."""
+
+    def __init__(self, folder: Path) -> None:
+        if not (folder / DESCRIPTION).is_file():
+            raise InputError(f"{folder} holds no capture. Make one with jaxspec train --capture-only --out DIR.")
+        self.folder, self.description = folder, read_json(folder / DESCRIPTION)
+        require_format(self.description, folder / DESCRIPTION, FORMAT, FORMAT_VERSION)
+        self.target = Settings(self.description, str(folder / DESCRIPTION)).section("target")
+        self.taps: tuple[int, ...] = tuple(Settings(self.description, self.target.source).items("layer_ids"))
+        self.entries: list[Entry] = []
+        self.next_number = 0
+        for path in sorted(folder.iterdir()):
+            if match := _SHARD.fullmatch(path.name):
+                self._note_shard(path.name.removesuffix(".index.npz"), int(match[2]))
+
+    @classmethod
+    def create(cls, folder: Path, description: dict[str, Any], tables: dict[str, tuple[Any, Any]]) -> "Capture":
+        """Each table is its shape and its pieces. The description comes last, so a capture that has one is whole."""
+        folder.mkdir(exist_ok=True)
+        for name, (shape, pieces) in tables.items():
+            _write_bfloat16(folder / f"{name}.npy", shape, pieces)
+        write_atomically(
+            folder / DESCRIPTION, json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION} | description)
+        )
+        return cls(folder)
+
+    @property
+    def token_count(self) -> int:
+        return sum(entry.length for entry in self.entries)
+
+    def add(self, samples: Sequence[Sample], next_number: int) -> None:
+        """One shard, of the samples that were kept among those numbered from the last shard's end."""
+        shard, lengths = f"{self.next_number:010d}-{next_number:010d}", [len(sample.tokens) for sample in samples]
+        shape = (sum(lengths), len(self.taps) + 1, self.target.size("hidden_size"))
+        _write_bfloat16(self.folder / f"{shard}.states.npy", shape, (sample.states for sample in samples))
+        with replacing(self.folder / f"{shard}.index.npz") as partial, partial.open("wb") as file:
+            tokens = np.concatenate([np.zeros(0, np.int32), *(sample.tokens for sample in samples)])
+            np.savez(file, tokens=tokens, lengths=lengths, prompt_lengths=[each.prompt_length for each in samples])
+        self._note_shard(shard, next_number)
+
+    def tokens(self, entry: Entry) -> Int[np.ndarray, " tokens"]:
+        return self._index(entry.shard)["tokens"][entry.offset : entry.offset + entry.length]
+
+    def states(self, entry: Entry, count: int) -> Float[np.ndarray, "count taps+1 width"]:
+        return self._rows(f"{entry.shard}.states", np.arange(entry.offset, entry.offset + count))
+
+    def embedding(self, ids: Int[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape width"]:
+        return self._rows("embedding", ids)
+
+    def output_rows(self, ids: Int[np.ndarray, " rows"]) -> Float[np.ndarray, "rows width"]:
+        return self._rows("embedding" if self.target.get("tie_word_embeddings") else "output", ids)
+
+    def _rows(self, name: str, rows: np.ndarray) -> np.ndarray:
+        path = self.folder / f"{name}.npy"
+        try:
+            return np.asarray(np.load(path, mmap_mode="r")[rows]).view(ml_dtypes.bfloat16)
+        except (OSError, ValueError, IndexError, EOFError) as error:
+            raise _damaged(path, error) from None
+
+    def _index(self, shard: str) -> dict[str, np.ndarray]:
+        path = self.folder / f"{shard}.index.npz"
+        try:
+            with np.load(path) as index:
+                return {key: index[key] for key in ("tokens", "lengths", "prompt_lengths")}
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            raise _damaged(path, error) from None
+
+    def _note_shard(self, shard: str, next_number: int) -> None:
+        index, offset = self._index(shard), 0
+        for length, prompt in zip(index["lengths"].tolist(), index["prompt_lengths"].tolist(), strict=True):
+            self.entries.append(Entry(shard, offset, length, prompt, text_hash(index["tokens"][offset:][:prompt])))
+            offset += length
+        self.next_number = next_number
+
+
+def _write_bfloat16(path: Path, shape: tuple[int, ...], pieces: Iterator[np.ndarray]) -> None:
+    """NumPy's format has no bfloat16, so the bits are stored."""
+    with replacing(path) as partial, partial.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<u2", "fortran_order": False, "shape": shape})
+        for piece in pieces:
+            file.write(piece.astype(ml_dtypes.bfloat16).tobytes())
+
+
+def _damaged(path: Path, error: Exception) -> InputError:
+    return InputError(f"{path} is missing or damaged ({error}). Copy the capture again, or make a new one.")

@@ -1,0 +1,119 @@
+"""The second stage: optimiser steps, data-parallel over all devices, with evaluations and checkpoints between."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxspec.drafters.eagle3 import Eagle3
+from jaxspec.models.errors import InputError, notices
+from jaxspec.models.modules import flatten
+from jaxspec.progress import stage
+from jaxspec.training.batches import Batch, Data
+from jaxspec.training.objective import Vocabulary, count_hits, loss_of
+from jaxspec.training.options import TrainingOptions
+from jaxspec.training.run_folder import Run
+
+POSITIONS = 3  # Of the held-out acceptance.
+_WARM_UP, _COOL_DOWN = 0.03, 0.7
+_EVALUATIONS = 8
+_LONGEST_INTERVAL_S = 180
+_RATES = {"muon": 4e-3, "adamw": 2e-3}  # At a width of 576.
+_DECAY = 0.05
+_FINE_TUNING_SHARE = 0.1
+
+
+def batch_tokens(options: TrainingOptions, devices: list[jax.Device]) -> int:
+    return options.batch_tokens or len(devices) * (1024 if devices[0].platform == "cpu" else 4096)
+
+
+def _optimizer(name: str) -> optax.GradientTransformation:
+    """For a rate of 1. The step multiplies by the schedule, which may follow the clock."""
+    if name == "muon":  # Its updates are scaled to the size of Adam's, which it uses for the norms.
+        inner = optax.contrib.muon(1.0, beta=0.9, weight_decay=_DECAY, adam_b2=0.95, consistent_rms=0.2)
+    else:
+        inner = optax.adamw(1.0, b2=0.95, weight_decay=_DECAY, mask=lambda leaves: [each.ndim == 2 for each in leaves])
+    return optax.chain(optax.clip_by_global_norm(1.0), inner)
+
+
+def _schedule(progress: float) -> float:
+    return min(0.1 + progress / _WARM_UP, 1.0, max(0.0, 1 - progress) / _COOL_DOWN + 0.01)
+
+
+class Fitter:
+    def __init__(self, run: Run, head: Eagle3, vocabulary: Vocabulary, data: Data, devices: list[jax.Device]) -> None:
+        options, mesh = run.options, Mesh(np.array(devices), ("data",))
+        self._run, self._data = run, data
+        self._everywhere, self._split = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("data"))
+        self._sequences = len(devices) * max(1, round(batch_tokens(options, devices) / data.length / len(devices)))
+        usual_rate = _RATES[options.optimizer] * (576 / head.width) ** 0.5 * (_FINE_TUNING_SHARE if options.init else 1)
+        self._rate = options.learning_rate or usual_rate
+        self._vocabulary = jax.device_put(vocabulary, self._everywhere)
+
+        weights, self._head = flatten(head)
+        optimizer = _optimizer(options.optimizer)
+        self._state = jax.device_put((weights, optimizer.init(weights)), self._everywhere)
+
+        @functools.partial(jax.jit, donate_argnums=0, out_shardings=self._everywhere)
+        def step(state: Any, vocabulary: Vocabulary, batch: Batch, rate: Array) -> tuple[Any, Array]:
+            def loss(weights: list[Array]) -> Array:
+                return loss_of(self._head(weights), vocabulary, batch, options.unroll, options.loss)
+
+            weights, moments = state
+            value, gradients = jax.value_and_grad(loss)(weights)
+            updates, moments = optimizer.update(gradients, moments, weights)
+            return ([each + rate * update for each, update in zip(weights, updates, strict=True)], moments), value
+
+        self._step = step
+        self._hits = jax.jit(lambda weights, *data: count_hits(self._head(weights), data[0], data[1], POSITIONS))
+
+    def fit(self, deadline: float | None) -> Eagle3:
+        """For the run's steps, or until it has spent `deadline` seconds."""
+        run, options = self._run, self._run.options
+        step, self._state = run.restore(self._state)
+        last: dict[str, Any] = run.metrics[-1] if step else {"progress": 0.0}
+        progress, started, saved_at, losses = last["progress"], run.seconds, run.seconds, list[float]()
+        resumed_at = progress
+        if step:
+            notices.info("Resuming from step %d.", step)
+        batches = self._data.training_batches(self._sequences, options.seed, step)
+        with stage("Fitting") as show:
+            while progress < 1:
+                batch, rate = jax.device_put(next(batches), self._split), self._rate * _schedule(progress)
+                self._state, loss = self._step(self._state, self._vocabulary, batch, np.float32(rate))
+                step, losses = step + 1, [*losses, self._finite(float(loss), step)]
+                if deadline is None:
+                    progress = step / (options.steps or 1)
+                else:
+                    progress = resumed_at + (1 - resumed_at) * (run.seconds - started) / max(deadline - started, 1e-9)
+                is_due = int(progress * _EVALUATIONS) > int(last["progress"] * _EVALUATIONS)
+                if is_due or run.seconds - saved_at > _LONGEST_INTERVAL_S:
+                    self._finite(float(sum(jnp.abs(each).max() for each in self._state[0])), step)
+                    last = {"step": step, "progress": min(progress, 1.0), "loss": float(np.mean(losses)), "rate": rate}
+                    last |= {"tokens": step * batch.documents.size, "acceptance": self.acceptance()}
+                    run.checkpoint(last, self._state)
+                    saved_at, losses = run.seconds, []
+                held_out = " ".join(f"{share:.0%}" for share in last.get("acceptance", ())) or "not yet known"
+                show(progress, f"step {step}, loss {float(loss):.3f}, held-out acceptance {held_out}")
+        return self._head(self._state[0])
+
+    def acceptance(self) -> list[float]:
+        """The share of greedy drafts on held-out answers that survive each position."""
+        batches = (jax.device_put(each, self._split) for each in self._data.held_out_batches(self._sequences))
+        starts, *survivors = np.sum([self._hits(self._state[0], self._vocabulary, each) for each in batches], axis=0)
+        return [float(count / max(starts, 1)) for count in survivors]
+
+    def _finite(self, value: float, step: int) -> float:
+        if not math.isfinite(value):
+            kept = f"The checkpoint of step {self._run.metrics[-1]['step']} is kept. " if self._run.metrics else ""
+            raise InputError(
+                f"The loss turned NaN at step {step + 1}. {kept}"
+                f"Run the same command with a --learning-rate below {self._rate:g}."
+            )
+        return value

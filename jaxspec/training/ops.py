@@ -1,0 +1,81 @@
+"""The ops under which a head is trained: float weights, and attention over every step of the unroll at once."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxspec.models.matrix import Matrix, decode
+from jaxspec.models.ops.interface import CacheFormat, Heads, HeadWeights, Norm, Packed, Pages, Rows
+from jaxspec.models.ops.portable import PortableOps
+from jaxspec.models.ops.portable.attention import apply_rope
+from jaxspec.models.ops.portable.backend import normalize
+
+_NO_SCORE = -1e30
+
+
+class Unrolled(NamedTuple):
+    """In place of a pool of pages: for each layer, the keys and values of the steps so far."""
+
+    documents: Array
+    steps: dict[int, tuple[tuple[Array, Array], ...]]
+
+
+def unrolled_pages(documents: Array) -> Pages:
+    return Pages(Unrolled(documents, {}), documents, CacheFormat("f32"))
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingOps(PortableOps):
+    dtype: Any = jnp.float32  # Of products' operands. Weights and sums are float32.
+
+    def pack(self, matrix: Matrix) -> Packed:
+        return Packed((jnp.asarray(decode(matrix.type, matrix.read())),), "F32", matrix.rows, matrix.columns)
+
+    def product(self, pattern: str, first: Array, second: Array) -> Array:
+        operands = first.astype(self.dtype), second.astype(self.dtype)
+        return jnp.einsum(pattern, *operands, preferred_element_type=jnp.float32)
+
+    def matmul(self, x: Array, weight: Packed) -> Array:
+        return self.product("ri,oi->ro", x, weight.arrays[0])
+
+    def attention(
+        self,
+        qkv: Array,
+        rows: Rows,
+        pages: Pages,
+        layer: Array,
+        heads: Heads,
+        turns: Array | None,
+        weights: HeadWeights,
+    ) -> tuple[Array, Unrolled]:
+        """A row sees the first step's keys up to its own, and its own keys of the later steps, as it would drafting."""
+
+        def prepare(x: Array, scale: Array | None) -> Array:
+            assert turns is not None
+            return apply_rope(x if scale is None else normalize(x, Norm(scale, None, weights.epsilon, False)), turns)
+
+        def by_head(x: Array) -> Array:
+            return x.reshape(-1, rows.width, heads.kv, x.shape[1] // heads.kv, heads.size).transpose(0, 2, 3, 1, 4)
+
+        q, k, v = jnp.split(qkv.reshape(rows.size, -1, heads.size), [heads.queries, heads.queries + heads.kv], axis=1)
+        q = by_head(prepare(q, weights.query_norm) * heads.scale)
+        documents, earlier = pages.pool
+        steps = (*earlier.get(int(layer), ()), (by_head(prepare(k, weights.key_norm)), by_head(v)))
+        (keys, values), *later = steps
+
+        back = jnp.arange(rows.width)[:, None] - jnp.arange(rows.width)
+        seen = (back >= 0) & (documents[:, :, None] == documents[:, None])
+        seen &= back + len(later) < (heads.window or 2 * rows.width)
+        scores = jnp.where(seen[:, None, None], self.product("bhgqd,bhkd->bhgqk", q, keys[:, :, 0]), _NO_SCORE)
+        own_scores = [jnp.sum(q * key, axis=-1, keepdims=True) for key, _ in later]
+        peak = jax.lax.stop_gradient(jnp.stack([scores.max(-1, keepdims=True), *own_scores]).max(0))
+        shares, own_shares = jnp.exp(scores - peak), [jnp.exp(score - peak) for score in own_scores]
+        output = self.product("bhgqk,bhkd->bhgqd", shares, values[:, :, 0])
+        output += sum(share * value for share, (_, value) in zip(own_shares, later, strict=True))
+        output /= shares.sum(-1, keepdims=True) + sum(own_shares)
+        return output.transpose(0, 3, 1, 2, 4).reshape(rows.size, -1), Unrolled(
+            documents, earlier | {int(layer): steps}
+        )

@@ -1,0 +1,85 @@
+"""The options of a training run, with their limits. Checking them needs no JAX and no model."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+
+from jaxspec.engine.options import flag, require_range
+from jaxspec.models.errors import InputError
+
+DEFAULT_MINUTES = 10.0
+CHOICES = {
+    "kind": ("eagle3",),
+    "loss": ("acceptance", "kl"),
+    "optimizer": ("muon", "adamw"),
+    "fusion_norm": ("whole", "each", "none"),
+}
+
+Location = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingOptions:
+    """docs/training.md explains each. None leaves the choice to the trainer."""
+
+    prompts: Sequence[Location] = ()
+    keep_answers: bool = False
+    capture_only: bool = False
+    from_capture: Location | None = None
+    minutes: float | None = None
+    steps: int | None = None
+    samples: int | None = None
+    seed: int = 0
+    temperature: float = 0.6
+    answer_tokens: int = 160
+    max_length: int = 1024
+
+    kind: str = "eagle3"
+    init: Location | None = None
+    llama_cpp: bool = False
+    fusion_norm: str = "whole"
+    norm_output: bool = True
+    mlp_width: int | None = None
+    draft_vocabulary: int | None = None
+
+    unroll: int = 2
+    loss: str = "acceptance"
+    optimizer: str = "muon"
+    learning_rate: float | None = None
+    batch_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        files = [self.prompts] if isinstance(self.prompts, str | os.PathLike) else self.prompts or ()
+        object.__setattr__(self, "prompts", [os.fspath(file) for file in files])
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise InputError(f"{flag(name)} is {getattr(self, name)!r}. Use one of: {', '.join(choices)}.")
+        require_range("minutes", self.minutes, 0.1, 1e6)
+        require_range("temperature", self.temperature, 0, 100)
+        require_range("learning_rate", self.learning_rate, 1e-9, 1e30)
+        require_range("seed", self.seed, 0, 2**32 - 1, whole=True)
+        require_range("unroll", self.unroll, 1, 16, whole=True)
+        require_range("max_length", self.max_length, 32, 32768, whole=True)
+        for name, least in (("steps", 1), ("samples", 2), ("answer_tokens", 4), ("batch_tokens", 32)):
+            require_range(name, getattr(self, name), least, whole=True)
+        for name in ("mlp_width", "draft_vocabulary"):
+            require_range(name, getattr(self, name), 32, 2**20, whole=True)
+        conflicts = {
+            "Both --minutes and --steps were given. Use one of them.": self.minutes and self.steps,
+            "--keep-answers needs conversations. Give them with --prompts.": self.keep_answers and not self.prompts,
+            "--from-capture trains on data that exists. Leave out --capture-only, --prompts and --samples.": (
+                self.from_capture and (self.capture_only or self.prompts or self.samples)
+            ),
+            "llama.cpp's format has no norm for each state. Use --fusion-norm whole.": (
+                self.llama_cpp and self.fusion_norm == "each"
+            ),
+        }
+        for message, holds in conflicts.items():
+            if holds:
+                raise InputError(message)
+
+    @property
+    def seconds(self) -> float | None:
+        """The whole budget; None where a count decides."""
+        is_counted = self.steps or (self.capture_only and self.samples and not self.minutes)
+        return None if is_counted else 60 * (self.minutes or DEFAULT_MINUTES)

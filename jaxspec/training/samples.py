@@ -1,0 +1,138 @@
+"""What the target is asked to read and write. A sample depends on its number and the seed alone."""
+
+import dataclasses
+import itertools
+import re
+import tomllib
+from collections.abc import Collection, Generator, Sequence
+from importlib import resources
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxspec.models.errors import InputError, notices
+from jaxspec.text.prompts import Prompt, read_prompts
+from jaxspec.text.tokenizer import Tokenizer
+from jaxspec.training.options import TrainingOptions
+
+_INVENTED_TOKENS = 48
+_INVENTING_TEMPERATURE = 0.9
+_ANSWERS_A_PROMPT = 4
+_LEAST_ANSWER = 8
+_LINES_NAMED = 10
+
+
+class Job(NamedTuple):
+    """Read these tokens, and write up to `more`."""
+
+    tokens: list[int]
+    more: int
+    temperature: float = 0.0
+    stop_ids: Collection[int] = ()
+
+
+# Yields jobs, is sent the text that each ended with, and returns the length of the last text's prompt.
+Script = Generator[Job, list[int], int]
+
+
+class InventedSamples:
+    count = None
+
+    def __init__(self, tokenizer: Tokenizer, options: TrainingOptions, context: int) -> None:
+        self._tokenizer, self._options, self._context = tokenizer, options, context
+        self._hints = tomllib.loads(resources.files("jaxspec.training").joinpath("hints.toml").read_text("utf-8"))
+
+    def script(self, number: int) -> Script:
+        tokenizer, options = self._tokenizer, self._options
+        random = np.random.default_rng([options.seed, number])
+        opening, topic = (str(random.choice(self._hints[key])) for key in ("openings", "topics"))
+        opening = opening.format(topic) or ("" if tokenizer.has_chat_template else topic)
+        # What two turns that go on differently have in common is an open turn, whatever the template.
+        start = _shared(*(self._encode(f"{opening} {word}".strip()) for word in "ab"))[: self._context // 2]
+        ends, room = tokenizer.control_ids | tokenizer.stop_ids, min(_INVENTED_TOKENS, self._context // 4)
+        written = (yield Job(start, room, _INVENTING_TEMPERATURE, ends))[len(start) :]
+        rest = b"".join(tokenizer.token_bytes(id) for id in written if id not in ends).decode(errors="ignore")
+        if written[-1] not in ends and (sentences := re.match(r"(?s).*[.?!](?=\s)", rest)):
+            rest = sentences[0]
+        prompt = self._encode((opening + rest).strip() or topic)[: self._context - _LEAST_ANSWER]
+        yield _answering(prompt, tokenizer, options, self._context)
+        return len(prompt)
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode_chat([{"role": "user", "content": text}])
+
+
+@dataclasses.dataclass
+class GivenSamples:
+    """The user's prompts in a shuffled order. Each is answered several times, unless its own answer is kept."""
+
+    records: list[tuple[np.ndarray, int]]  # Tokens, and how many of them are the prompt.
+    tokenizer: Tokenizer
+    options: TrainingOptions
+    context: int
+
+    @property
+    def count(self) -> int:
+        is_varied = self.options.temperature > 0 and not self.options.keep_answers
+        return len(self.records) * (_ANSWERS_A_PROMPT if is_varied else 1)
+
+    def script(self, number: int) -> Script:
+        tokens, prompt_length = self.records[number % len(self.records)]
+        if self.options.keep_answers:
+            yield Job(tokens.tolist(), 0)
+        else:
+            yield _answering(tokens.tolist(), self.tokenizer, self.options, self.context)
+        return prompt_length
+
+
+def open_samples(tokenizer: Tokenizer, options: TrainingOptions, context: int) -> InventedSamples | GivenSamples:
+    if not options.prompts:
+        return InventedSamples(tokenizer, options, context)
+    records: dict[bytes, tuple[np.ndarray, int]] = {}
+    for path in options.prompts:
+        skipped: list[tuple[int, str]] = []
+        prompts = read_prompts(path, skipped)
+        for prompt in prompts:
+            try:
+                tokens, prompt_length = _record(prompt, tokenizer, options.keep_answers, context)
+                records[tokens.tobytes()] = tokens, prompt_length
+            except InputError as error:
+                skipped.append((prompt.line, str(error)))
+        _report(path, sorted(skipped))
+    if len(records) < 2:
+        raise InputError(
+            f"The prompts files hold {len(records)} usable record(s), and training needs at least 2 different ones. "
+            "Mend the lines named above, add more, or leave out --prompts to have the model invent some."
+        )
+    kept = list(records.values())
+    order = np.random.default_rng(options.seed).permutation(len(kept))
+    return GivenSamples([kept[index] for index in order], tokenizer, options, context)
+
+
+def _record(prompt: Prompt, tokenizer: Tokenizer, keep_answer: bool, context: int) -> tuple[np.ndarray, int]:
+    tokens = question = tokenizer.encode_chat(prompt.messages, prompt.tools)
+    if keep_answer:
+        if not any(message.get("content") or message.get("tool_calls") for message in prompt.answer):
+            raise InputError("It has no answer to keep.")
+        tokens = tokenizer.encode_chat([*prompt.messages, *prompt.answer], prompt.tools, add_generation_prompt=False)
+    if len(tokens) > context - (0 if keep_answer else _LEAST_ANSWER):
+        raise InputError(f"Its {len(tokens):,} tokens are too long for --max-length, which is {context:,}.")
+    return np.array(tokens, np.int32), len(_shared(tokens, question))
+
+
+def _report(path: object, skipped: list[tuple[int, str]]) -> None:
+    if skipped:
+        lines = [f"  line {line}: {problem}" for line, problem in skipped[:_LINES_NAMED]]
+        if rest := skipped[_LINES_NAMED:]:
+            lines.append(f"  and lines {', '.join(str(line) for line, _ in rest[:200])}" + ", ..." * (len(rest) > 200))
+        notices.warning("Skipping %d record(s) of %s:\n%s", len(skipped), path, "\n".join(lines))
+
+
+def _answering(prompt: list[int], tokenizer: Tokenizer, options: TrainingOptions, context: int) -> Job:
+    return Job(prompt, min(options.answer_tokens, context - len(prompt)), options.temperature, tokenizer.stop_ids)
+
+
+def _shared(first: Sequence[int], second: Sequence[int]) -> list[int]:
+    return [
+        token for token, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
+    ]

@@ -1,0 +1,210 @@
+"""`jaxspec.train_head`: every check first, then the stages in turn."""
+
+import dataclasses
+import gc
+import hashlib
+import math
+import os
+import shlex
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxspec.drafters.eagle3_dialects import require_taps
+from jaxspec.engine.engine import Engine, LoadedModel
+from jaxspec.engine.loading import outline_model
+from jaxspec.engine.options import ModelOptions
+from jaxspec.engine.runtime import configure_jax
+from jaxspec.engine.trained_heads import fingerprint, remember_head
+from jaxspec.measuring.comparison import BASELINE, Trial, run_trials, summarise, warm_up
+from jaxspec.measuring.energy import EnergyMeter
+from jaxspec.measuring.workloads import Request, built_in_workloads
+from jaxspec.models.errors import InputError, notices
+from jaxspec.models.ops.selection import choose_device
+from jaxspec.models.target import Dimensions
+from jaxspec.progress import activity
+from jaxspec.training import export, student
+from jaxspec.training.batches import Data
+from jaxspec.training.capture import Capture
+from jaxspec.training.fitting import POSITIONS, Fitter, batch_tokens
+from jaxspec.training.ops import TrainingOps
+from jaxspec.training.options import Location, TrainingOptions
+from jaxspec.training.recording import open_capture, record
+from jaxspec.training.run_folder import Run, open_run, require_usable
+from jaxspec.training.samples import open_samples
+
+_CAPTURING_SHARE = 0.45
+_MEASURING_SHARE, _MOST_MEASURING_S = 0.06, 60
+_EPOCHS = 3  # With --steps, so much is captured that it is seen this often.
+_TRIAL_PROMPTS, _TRIAL_TOKENS = 8, 96
+
+
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    """Figures are None where there was no head, or no model to try it on."""
+
+    path: Path
+    captured_tokens: int
+    acceptance: list[float] | None = None  # On held-out answers, at each position of a draft.
+    tokens_per_round: float | None = None  # In the engine, at three drafts.
+    speedup: float | None = None  # Over plain decoding, with lookup and the controller.
+    command: str | None = None
+
+    def summary(self) -> list[str]:
+        lines = []
+        if self.acceptance:
+            lines.append(f"Held-out acceptance by position: {', '.join(f'{share:.0%}' for share in self.acceptance)}.")
+        if self.tokens_per_round and self.speedup:
+            lines.append(f"{self.tokens_per_round:.2f} tokens a round at {POSITIONS} drafts, greedy.")
+            lines.append(f"{self.speedup:.2f} times the speed of plain decoding, together with prompt lookup.")
+        return lines
+
+
+def train_head(model: Location | None, out: Location, *, started: float | None = None, **keywords: Any) -> Trained:
+    """Fits a draft head for `model` in the folder `out`. The keyword arguments mirror the flags of docs/training.md."""
+    started, folder = started or time.monotonic(), Path(os.path.abspath(os.path.expanduser(out)))
+    own = {field.name for field in dataclasses.fields(TrainingOptions)}
+    options = TrainingOptions(**{name: value for name, value in keywords.items() if name in own})
+    model_options = ModelOptions(**{name: value for name, value in keywords.items() if name not in own})
+    require_usable(folder)
+    configure_jax()
+    devices = jax.devices(choose_device(None if model_options.device == "auto" else model_options.device).platform)
+    loaded = None if model is None else outline_model(model, model_options)
+    capture = None if options.from_capture is None else _given_capture(options.from_capture, loaded)
+    if loaded is None and capture is None:
+        raise InputError("Training needs a model or its capture. Give --model, or --from-capture.")
+
+    dimensions = Dimensions.of(capture.target) if capture else loaded.target.dimensions  # type: ignore[union-attr]
+    init = student.open_init(options, dimensions, model_options.draft_layers)
+    taps = _choose_taps(options, init[1].taps if init else model_options.draft_layers, dimensions, loaded, capture)
+    if capture is None:
+        assert loaded
+        context = min(options.max_length, loaded.target.max_context)
+        samples = open_samples(loaded.tokenizer, options, context)
+
+    with open_run(folder, options, _settings(options, loaded, capture, taps), started) as run:
+        if capture is None:
+            assert loaded
+            if not run.is_captured:
+                Engine(loaded, None, 0)  # Reads the weights, if they fit.
+                capture = open_capture(folder / "capture", loaded, taps, not options.prompts)
+                deadline = options.seconds and options.seconds * (0.98 if options.capture_only else _CAPTURING_SHARE)
+                record(run, capture, loaded, samples, context, _sample_count(options, devices), deadline)
+                run.save(captured=True)
+                loaded = outline_model(model, model_options)  # type: ignore[arg-type]
+                gc.collect()  # The target's weights are not needed again until the end.
+            capture = Capture(folder / "capture")
+        if options.capture_only:
+            return Trained(folder, capture.token_count)
+        return _fit_and_export(run, Data(capture, taps), taps, init, loaded, devices)
+
+
+def _fit_and_export(
+    run: Run, data: Data, taps: tuple[int, ...], init: Any, loaded: LoadedModel | None, devices: list[jax.Device]
+) -> Trained:
+    options, capture = run.options, data.capture
+    config, tensors, vocabulary = student.prepare(options, data, taps, init)
+    notices.info(
+        "Fitting %.1f million weights to %s tokens, with a draft vocabulary of %s.",
+        *(sum(each.size for each in tensors.values()) / 1e6, f"{capture.token_count:,}", f"{len(vocabulary.ids):,}"),
+    )
+    ops = TrainingOps(jnp.float32 if devices[0].platform == "cpu" else jnp.bfloat16)
+    budget = options.seconds
+    deadline = budget and budget - min(_MEASURING_SHARE * budget, _MOST_MEASURING_S) * bool(loaded)
+    head = Fitter(run, student.build(config, tensors, ops), vocabulary, data, devices).fit(deadline)
+    export.write_head(run.folder, config, student.tensors_of(head), vocabulary, capture)
+    export.write_plot(run.folder, run.metrics)
+    del head, tensors
+
+    name = loaded.source.checkpoint.name if loaded else capture.target.get("name")
+    packing = ["--quantize", loaded.options.quantize] if loaded and loaded.source.quantize else []
+    command = shlex.join(
+        ["jaxspec", "generate", "--model", name, *packing, "--draft", "ngram", "--draft", str(run.folder)]
+    )
+    result = Trained(run.folder, capture.token_count, run.metrics[-1]["acceptance"], command=command)
+    remember_head(capture.target.get("fingerprint"), run.folder)
+    if loaded:
+        result = dataclasses.replace(result, **_measure(run, data, loaded))
+    export.write_card(
+        run.folder, capture, result.summary(), "jaxspec generate --model MODEL --draft ngram --draft HEAD"
+    )
+    return result
+
+
+def _measure(run: Run, data: Data, loaded: LoadedModel) -> dict[str, Any]:
+    """On prompts that the head has not seen, for as long as the budget lasts."""
+    capture, budget = data.capture, run.options.seconds or math.inf
+    requests = built_in_workloads()["conversation"]
+    if not capture.description.get("invented"):
+        requests = [Request(capture.tokens(each)[: each.prompt_length].tolist()) for each in data.held_out]
+    requests = requests[:_TRIAL_PROMPTS]
+    sampling = {"max_tokens": min(_TRIAL_TOKENS, run.options.answer_tokens), "temperature": 0.0, "seed": 0}
+    loaded.options = dataclasses.replace(loaded.options, draft_layers=None)
+    with activity("Measuring the head in the engine"):
+        plain = Engine(loaded, None, 0)
+        alone, combined = plain.with_draft(run.folder, POSITIONS), plain.with_draft(["ngram", run.folder])
+        engines, trials = {BASELINE: plain, "alone": alone, "combined": combined}, list[Trial]()
+        for engine in engines.values():
+            warm_up(engine)
+        for trial in run_trials(engines, requests, len(requests), sampling, EnergyMeter([])):
+            trials.append(trial)
+            if len(trials) >= 2 and run.seconds >= budget:
+                break
+    speedup = summarise(trials, "combined")["decode_speedup"]
+    return {
+        "tokens_per_round": summarise(trials, "alone")["tokens_per_round"],
+        "speedup": speedup and speedup["median"],
+    }
+
+
+def _given_capture(place: Location, loaded: LoadedModel | None) -> Capture:
+    folder = Path(os.path.expanduser(place))
+    capture = Capture(folder / "capture" if (folder / "capture").is_dir() else folder)
+    if loaded and fingerprint(loaded.source.checkpoint) != capture.target.get("fingerprint"):
+        raise InputError(
+            f"The capture in {folder} is from another model, {capture.target.get('name')}. "
+            f"Give that one as --model, or make a capture from {loaded.source.checkpoint.name}."
+        )
+    return capture
+
+
+def _choose_taps(
+    options: TrainingOptions, wanted: Any, target: Dimensions, loaded: LoadedModel | None, capture: Capture | None
+) -> tuple[int, ...]:
+    family = capture.target.get("family") if capture else type(loaded.target).__name__  # type: ignore[union-attr]
+    may_read_final = not options.llama_cpp or family == "GptOss"
+    taps = tuple(wanted or (capture.taps if capture else student.default_taps(target.depth, may_read_final)))
+    require_taps("The head", taps, "--draft-layers", target.depth)
+    if capture and not set(taps) <= set(capture.taps):
+        raise InputError(
+            f"The head reads the layers {list(taps)}, and the capture holds {list(capture.taps)}. "
+            "Choose among those with --draft-layers, or make a new capture."
+        )
+    if options.llama_cpp and (len(taps) != 3 or (target.depth in taps and not may_read_final)):
+        raise InputError(
+            f"llama.cpp needs three layer ids below {target.depth}, not {list(taps)}. "
+            "Give such --draft-layers, and --llama-cpp when capturing too."
+        )
+    return taps
+
+
+def _sample_count(options: TrainingOptions, devices: list[jax.Device]) -> int | None:
+    if options.samples or not options.steps:
+        return options.samples
+    return max(8, options.steps * batch_tokens(options, devices) // (_EPOCHS * options.answer_tokens))
+
+
+def _settings(
+    options: TrainingOptions, loaded: LoadedModel | None, capture: Capture | None, taps: tuple[int, ...]
+) -> dict[str, Any]:
+    """Files count by what they hold, so that they may move. The rate may change, to recover from a NaN."""
+    settings = dataclasses.asdict(options) | {"draft_layers": taps, "init": options.init is not None}
+    del settings["learning_rate"]
+    settings["prompts"] = [hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in options.prompts]
+    if capture:
+        return settings | {"from_capture": [capture.target.get("fingerprint"), capture.token_count]}
+    assert loaded
+    return settings | {"model": fingerprint(loaded.source.checkpoint), "quantize": loaded.options.quantize}
