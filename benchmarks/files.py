@@ -17,7 +17,7 @@ from huggingface_hub import snapshot_download
 
 from tests.support import gguf_writer
 
-SMOLLM2_TYPES = {"135M": ("Q8_0", "Q4_K_M", "Q4_0"), "1.7B": ("Q8_0", "Q4_K_M"), "360M": ("F16", "Q8_0", "Q4_K_M")}
+SMOLLM2_TYPES = {"135M": ("F16", "Q8_0", "Q4_K_M"), "1.7B": ("Q8_0", "Q4_K_M"), "360M": ("F16", "Q8_0")}
 RANDOM_3B_TYPES = ("Q4_0", "Q4_K_M", "Q8_0")
 WRONG_DRAFTER = "wrong-drafter-Q8_0.gguf"
 

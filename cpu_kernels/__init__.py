@@ -10,6 +10,7 @@ from jaxspec.cpu_kernels.library import (
     register,
     repack,
     select_instruction_set,
+    set_expert_fetcher,
     set_threads,
     weight_types,
 )
@@ -27,6 +28,7 @@ __all__ = [
     "register",
     "repack",
     "select_instruction_set",
+    "set_expert_fetcher",
     "set_threads",
     "usable_cores",
     "weight_types",

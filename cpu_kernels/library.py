@@ -7,8 +7,9 @@ import importlib.util
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from ctypes import c_char_p, c_int, c_int64, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_void_p
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -91,6 +92,24 @@ def select_instruction_set(name: str) -> None:
 
 def set_threads(count: int) -> None:
     _library().jaxspec_set_threads(count)
+
+
+@functools.cache
+def set_expert_fetcher(fetch: Callable[[int, list[int], np.ndarray], list[int] | None]) -> object:
+    """`fetch` maps a layer's key, its chosen experts and their inputs to each one's three addresses; None on failure.
+
+    The cache keeps the returned function pointer alive.
+    """
+
+    @ctypes.CFUNCTYPE(c_bool, c_int, POINTER(c_int), c_int, POINTER(c_float), c_int, c_int, POINTER(c_void_p))
+    def pointer(key: int, experts: Any, count: int, normed: Any, rows: int, pitch: int, matrices: Any) -> bool:
+        addresses = fetch(key, experts[:count], np.ctypeslib.as_array(normed, (rows, pitch)))
+        for index, address in enumerate(addresses or ()):
+            matrices[index] = address
+        return addresses is not None
+
+    _library().jaxspec_set_expert_fetcher(pointer)
+    return pointer
 
 
 def repack(type: str, stored: np.ndarray, columns: int, packed: np.ndarray) -> None:

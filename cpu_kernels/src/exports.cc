@@ -2,6 +2,7 @@
 #include <atomic>
 
 #include "kernels.h"
+#include "ops/experts.h"
 #include "packing.h"
 #include "profile.h"
 #include "thread_pool.h"
@@ -15,6 +16,7 @@ const char* jaxspec_weight_type(int index) { return index < kWeightTypes ? kLayo
 const char* jaxspec_instruction_set(int index) { return supported_kernels(index) ? supported_kernels(index)->name : nullptr; }
 void jaxspec_select_instruction_set(int index) { select_kernels(*supported_kernels(index)); }
 void jaxspec_set_threads(int count) { set_thread_count(count); }
+void jaxspec_set_expert_fetcher(FetchExperts fetch) { set_expert_fetcher(fetch); }
 
 void jaxspec_repack(int type, const uint8_t* stored, int rows, int columns, uint8_t* packed) {
   repack(static_cast<WeightType>(type), stored, rows, columns, packed);

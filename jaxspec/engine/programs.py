@@ -12,7 +12,7 @@ from jaxspec.drafters.interface import Texts
 from jaxspec.engine import step
 from jaxspec.engine.messages import Plan
 from jaxspec.models.modules import byte_count, flatten
-from jaxspec.models.ops.interface import CacheFormat
+from jaxspec.models.ops.interface import SAMPLER_WORDS, CacheFormat
 
 _SPANS = jax.ShapeDtypeStruct((1, 3), jnp.int32)
 # A call to the CPU costs about a millisecond, so small models run several rounds in one: as many as read this
@@ -31,7 +31,7 @@ def new_state(speculator: step.Speculator, context: int, stop_count: int, format
         length,
         length,
         jnp.zeros((1, stop_count), jnp.int32),
-        jnp.zeros((1, 8), jnp.uint32),
+        jnp.zeros((1, SAMPLER_WORDS), jnp.uint32),
     )
     drafters = tuple(drafter.new_state(1, context, format) for drafter in speculator.drafters)
     return step.State(texts, speculator.target.new_cache(1, context, format), drafters)

@@ -14,7 +14,7 @@ from jaxspec.engine.engine import LoadedModel
 from jaxspec.engine.memory import free_memory
 from jaxspec.models.cache import Cache
 from jaxspec.models.modules import byte_count, flatten
-from jaxspec.models.ops.interface import CacheFormat, Rows, sampler_row
+from jaxspec.models.ops.interface import SAMPLER_WORDS, CacheFormat, Rows, sampler_row
 from jaxspec.models.target import Target
 from jaxspec.training.capture import Sample
 from jaxspec.training.samples import Job, Script
@@ -59,7 +59,7 @@ class Writer:
         slot_bytes = byte_count(jax.eval_shape(lambda: target.new_cache(1, context, format)))
         count = max(1, min(count, free_memory(model.device) // (2 * slot_bytes)))
         self._slots, self._seed = [_Slot() for _ in range(count)], seed
-        self._samplers = np.zeros((count, 8), np.uint32)
+        self._samplers = np.zeros((count, SAMPLER_WORDS), np.uint32)
         with jax.default_device(model.device):
             self._cache = jax.jit(lambda: target.new_cache(count, context, format))()
         # Elsewhere a reused prefix could round differently, and a resumed run would not write the same samples.
@@ -122,15 +122,7 @@ class Writer:
         limit = min(len(slot.states), len(job.tokens) - 1) * self._reuses_prefixes
         shared = next((at for at in range(limit) if slot.tokens[at] != job.tokens[at]), limit)
         slot.job, slot.tokens, slot.states = job, list(job.tokens), slot.states[:shared]
-        self._samplers[index] = sampler_row(
-            temperature=job.temperature,
-            top_p=1,
-            min_p=0.02,
-            repeat_penalty=1,
-            top_k=0,
-            seed=self._seed,
-            choice=slot.number,
-        )
+        self._samplers[index] = sampler_row(temperature=job.temperature, min_p=0.02, seed=self._seed, choice=slot.number)
         for start in range(shared, len(job.tokens), _PROMPT_ROWS):
             piece = job.tokens[start : start + _PROMPT_ROWS]
             sampled, states = self._run(

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
@@ -113,6 +114,9 @@ class Heads:
     size: int
     scale: float
     window: int = 0  # Positions that a row sees, its own included; 0 for all.
+    # For drafters that guess a block at once:
+    sees_span: bool = False  # A row also sees the later live rows of its span.
+    window_from_start: bool = False  # The window is the positions just before the span, for all of its rows.
 
 
 class HeadWeights(NamedTuple):
@@ -128,6 +132,7 @@ class HeadWeights(NamedTuple):
 class CacheFormat:
     type: str = "f16"
     rotate: bool = True
+    pool_pages: int = 0  # Of full attention, shared by all slots. With 0, each slot has pages for its whole context.
 
     @property
     def quantized(self) -> bool:
@@ -163,6 +168,7 @@ class Routing:
     chosen: int
     sigmoid: bool = False
     renormalize: bool = True  # Whether a row's weights are scaled to sum to 1.
+    held: int = 0  # How many of the experts this device holds, where devices share them.
 
 
 class Experts(NamedTuple):
@@ -174,6 +180,8 @@ class Experts(NamedTuple):
     up_bias: Float[Array, "experts 2*inner"] | None = None  # The gate's, then up's.
     down_bias: Float[Array, "experts width"] | None = None
     choice_bias: Float[Array, " experts"] | None = None  # Added to the sigmoids for the choice, not for the weights.
+    first: Int[Array, ""] | None = None  # The first of the `Routing.held` experts that the stacks and biases have.
+    key: Int[Array, ""] | None = None  # The layer's name in an `ExpertStore`. The stacks then have no arrays.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,16 +213,33 @@ class DeltaMemory(NamedTuple):
     journal: Float[Array, "layers slots positions channels+2*value_heads"]
 
 
-SamplerSettings = UInt32[Array, "slots 8"]
+MAX_BIASES = 512
+SAMPLER_WORDS = 12 + 2 * MAX_BIASES
+SamplerSettings = UInt32[Array, "slots sampler_words"]
+Allowed = UInt32[Array, "rows mask_words"]  # Bit t % 32 of word t // 32 is set where token t may be sampled.
 
 
 def sampler_row(
-    *, temperature: float, top_p: float, min_p: float, repeat_penalty: float, top_k: int, seed: int, choice: int = 0
-) -> UInt32[np.ndarray, "8"]:
-    """One slot's sampler settings: four floats by their bits, then four integers."""
-    floats = np.array([temperature, top_p, min_p, repeat_penalty], np.float32).view(np.uint32)
-    integers = np.array([min(top_k, 2**31 - 1), seed % 2**32, seed >> 32, choice], np.uint32)
-    return np.concatenate([floats, integers])
+    *,
+    temperature: float = 0,
+    top_p: float = 1,
+    min_p: float = 0,
+    repeat_penalty: float = 1,
+    top_k: int = 0,
+    seed: int = 0,
+    choice: int = 0,
+    presence_penalty: float = 0,
+    frequency_penalty: float = 0,
+    answer_start: int = 0,
+    logit_bias: Mapping[int, float] | None = None,
+) -> UInt32[np.ndarray, " sampler_words"]:
+    """One slot's sampler settings, with floats by their bits. The defaults are greedy."""
+    row, biases = np.zeros(SAMPLER_WORDS, np.uint32), logit_bias or {}
+    floats = row.view(np.float32)
+    floats[:4], floats[8:10] = (temperature, top_p, min_p, repeat_penalty), (presence_penalty, frequency_penalty)
+    row[4:8], row[10:12] = (min(top_k, 2**31 - 1), seed % 2**32, seed >> 32, choice), (answer_start, len(biases))
+    row[12:][: len(biases)], floats[12 + MAX_BIASES :][: len(biases)] = list(biases), list(biases.values())
+    return row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -226,6 +251,7 @@ class Ops(abc.ABC):
     # None where the kernels see to that themselves, and skip dead rows.
     tile: ClassVar[int | None]
     row_multiple: ClassVar[int] = 1  # A packed matrix can be cut only at multiples of so many outputs.
+    donates: ClassVar[bool] = True  # Whether a program may take over its argument's memory.
 
     @abc.abstractmethod
     def pack(self, matrix: Matrix) -> Packed:
@@ -296,6 +322,7 @@ class Ops(abc.ABC):
         """x + the weighted sum of each row's chosen gated MLPs on norm(x). Experts that no live row chose are not read.
 
         With `shared`, the logits have one more column, and its sigmoid times `shared` is added too.
+        With `experts.first`, x is left out, so that the devices' results can be summed.
         """
 
     @abc.abstractmethod
@@ -330,11 +357,13 @@ class Ops(abc.ABC):
         rows: Rows,
         history: Int[Array, "slots capacity"],
         settings: SamplerSettings,
+        allowed: Allowed | None = None,
     ) -> tuple[Int[Array, " rows"], Float[Array, " rows"]]:
         """Each row's next token, and the margin in logits by which it beat the runner-up.
 
         The token maximises logit + temperature * noise among those that the filters leave. The repeat penalty
-        applies first, to the tokens in the slot's history up to the row's own position.
+        applies first, to the tokens in the slot's history up to the row's own position. Then come the
+        presence and frequency penalties, on those from the answer's start, the biases, and `allowed`.
         """
 
     @abc.abstractmethod

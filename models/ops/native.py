@@ -59,6 +59,17 @@ def _call(
     return call(*operands, *(operand for operand in optional if operand is not None), **attributes)
 
 
+def packed_shape(matrix: Matrix) -> tuple[int, int]:
+    return matrix.rows + -matrix.rows % _PANEL, matrix.row_bytes
+
+
+def pack_into(packed: np.ndarray, matrix: Matrix) -> None:
+    for start, piece in matrix.pieces():
+        if len(piece) % _PANEL:
+            piece = np.pad(piece, ((0, -len(piece) % _PANEL), (0, 0)))
+        cpu_kernels.repack(matrix.type, piece, matrix.columns, packed[start : start + len(piece)])
+
+
 @dataclasses.dataclass(frozen=True)
 class NativeOps(Ops):
     name = "native"
@@ -66,14 +77,11 @@ class NativeOps(Ops):
     row_multiple = _PANEL
 
     def pack(self, matrix: Matrix) -> Packed:
-        shape = (matrix.rows + -matrix.rows % _PANEL, matrix.row_bytes)
+        shape = packed_shape(matrix)
         data: Any = jax.ShapeDtypeStruct(shape, jnp.uint8)
         if matrix.reader:
             packed = cpu_kernels.allocate(shape[0] * shape[1]).reshape(shape)
-            for start, piece in matrix.pieces():
-                if len(piece) % _PANEL:
-                    piece = np.pad(piece, ((0, -len(piece) % _PANEL), (0, 0)))
-                cpu_kernels.repack(matrix.type, piece, matrix.columns, packed[start : start + len(piece)])
+            pack_into(packed, matrix)
             data = jax.device_put(packed, may_alias=True)
         return Packed((data,), matrix.type, matrix.rows, matrix.columns)
 
@@ -148,6 +156,8 @@ class NativeOps(Ops):
             head_size=heads.size,
             pairs=0 if turns is None else turns.shape[1] // 2,
             window=heads.window,
+            sees_span=heads.sees_span,
+            window_from_start=heads.window_from_start,
             scale=heads.scale,
             epsilon=weights.epsilon,
             norm_across_heads=weights.query_norm is not None and weights.query_norm.size > heads.size,
@@ -176,10 +186,11 @@ class NativeOps(Ops):
             rows.spans,
             x,
             logits,
-            *(stack.arrays[0] for stack in stacks),
-            optional=(norm.scale, norm.bias, shared, experts.up_bias, experts.down_bias, experts.choice_bias),
+            *(stack.arrays[0] if stack.arrays else x for stack in stacks),
+            optional=(norm.scale, norm.bias, shared, *experts[len(stacks) :]),
             types=[cpu_kernels.weight_types().index(stack.type) for stack in stacks],
             count=routing.experts,
+            held=routing.held or routing.experts,
             inner=experts.down.inputs,
             chosen=routing.chosen,
             sigmoid=routing.sigmoid,
@@ -224,9 +235,9 @@ class NativeOps(Ops):
     def fwht(self, x: Array) -> Array:
         return _call("fwht", _floats(*x.shape), x.astype(jnp.float32)).astype(x.dtype)
 
-    def sample(self, logits: Array, rows: Rows, history: Array, settings: Array) -> tuple[Array, Array]:
+    def sample(self, logits: Array, rows: Rows, history: Array, settings: Array, allowed: Array | None = None) -> tuple[Array, Array]:
         results = (jax.ShapeDtypeStruct((rows.size,), jnp.int32), _floats(rows.size))
-        return _call("sample", results, rows.spans, logits, history, settings)
+        return _call("sample", results, rows.spans, logits, history, settings, optional=(allowed,))
 
     def matches(self, history: Array, length: Array, count: int, longest: int) -> tuple[Array, Array]:
         result = jax.ShapeDtypeStruct((len(history), count), jnp.int32)

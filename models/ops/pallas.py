@@ -94,7 +94,7 @@ class PallasOps(PortableOps):
     def attend(
         self, queries: Array, rows: Rows, pages: Pages, layer: Array, heads: Heads, sinks: Array | None
     ) -> Array:
-        if not self.on_tpu:
+        if not (self.on_tpu or heads.sees_span or heads.window_from_start):
             if not (obstacle := self._kernels.why_not_attend(pages.pool.cells)):
                 operands = (queries, rows.spans, pages.table, layer, *pages.pool, sinks)
                 return self._kernels.attend(*operands, window=heads.window, interpret=self.interpret)
@@ -110,6 +110,6 @@ class PallasOps(PortableOps):
         return self._kernels.fwht(x, interpret=self.interpret)
 
     @functools.partial(jax.named_call, name="sample")
-    def sample(self, logits: Array, rows: Rows, history: Array, settings: Array) -> tuple[Array, Array]:
+    def sample(self, logits: Array, rows: Rows, history: Array, settings: Array, allowed: Array | None = None) -> tuple[Array, Array]:
         # A CUDA graph can hold the sampler's branch, and so spare a wait for the host, only if no loop is inside.
-        return sampling.sample(logits, rows, history, settings, unroll=not self.interpret)
+        return sampling.sample(logits, rows, history, settings, allowed, unroll=not self.interpret)

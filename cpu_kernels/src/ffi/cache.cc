@@ -25,14 +25,15 @@ ffi::Error turns_handler(Buffer spans, Result turns, ffi::Span<const float> freq
 // The pool is [layers][keys, values][kv_heads][pages][page bytes], and is updated in place.
 ffi::Error attention_handler(Buffer spans, Buffer qkv, Buffer, Buffer page_table, Buffer layer, ffi::RemainingArgs rest,
                              Result output, Result pool, int64_t present, int32_t head_size, int32_t pairs, int32_t window,
-                             float scale, float epsilon, bool norm_across_heads, int32_t cache_type, Integers rotations) {
+                             bool sees_span, bool window_from_start, float scale, float epsilon, bool norm_across_heads,
+                             int32_t cache_type, Integers rotations) {
   const Timed timed("attention");
   Optionals operands(rest, present);
   AttentionCall call;
   call.rows = rows_of(spans, qkv);
   call.qkv = data<float>(qkv), call.output = data<float>(*output);
   call.heads = size(*output, 1) / head_size, call.kv_heads = size(*pool, 2), call.head_size = head_size;
-  call.window = window, call.scale = scale;
+  call.window = window, call.sees_span = sees_span, call.window_from_start = window_from_start, call.scale = scale;
   call.turns = operands.next<float>(), call.pairs = pairs;
   call.sinks = operands.next<float>();
   call.query_norm = operands.next<float>(), call.key_norm = operands.next<float>();
@@ -59,7 +60,8 @@ JAXSPEC_HANDLER(turns, .Arg<Buffer>().Ret<Buffer>().Attr<ffi::Span<const float>>
 JAXSPEC_HANDLER(attention, .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().RemainingArgs()
                            .Ret<Buffer>().Ret<Buffer>()
                            .Attr<int64_t>("present").Attr<int32_t>("head_size").Attr<int32_t>("pairs")
-                           .Attr<int32_t>("window").Attr<float>("scale").Attr<float>("epsilon")
+                           .Attr<int32_t>("window").Attr<bool>("sees_span").Attr<bool>("window_from_start")
+                           .Attr<float>("scale").Attr<float>("epsilon")
                            .Attr<bool>("norm_across_heads").Attr<int32_t>("cache_type").Attr<Integers>("rotations"))
 
 }  // namespace jaxspec

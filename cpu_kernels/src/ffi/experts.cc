@@ -7,11 +7,11 @@ namespace jaxspec {
 namespace {
 
 ffi::Error experts_handler(Buffer spans, Buffer x, Buffer logits, Buffer gate, Buffer up, Buffer down, ffi::RemainingArgs rest,
-                           Result y, int64_t present, Integers types, int32_t count, int32_t inner, int32_t chosen,
+                           Result y, int64_t present, Integers types, int32_t count, int32_t held, int32_t inner, int32_t chosen,
                            bool sigmoid, bool renormalize, int32_t activation, float epsilon, bool centered) {
   const Timed timed("experts");
   const auto stack = [&](const Buffer& weights, int type) {
-    return ExpertStack{data<uint8_t>(weights), weights.size_bytes() / count, static_cast<WeightType>(type)};
+    return ExpertStack{data<uint8_t>(weights), weights.size_bytes() / held, static_cast<WeightType>(type)};
   };
   Optionals operands(rest, present);
   ExpertsCall call;
@@ -23,16 +23,16 @@ ffi::Error experts_handler(Buffer spans, Buffer x, Buffer logits, Buffer gate, B
   call.sigmoid = sigmoid, call.renormalize = renormalize, call.activation = static_cast<Activation>(activation);
   call.gate = stack(gate, types[0]), call.up = stack(up, types[1]), call.down = stack(down, types[2]);
   call.up_bias = operands.next<float>(), call.down_bias = operands.next<float>(), call.choice_bias = operands.next<float>();
-  experts(call);
-  return ffi::Error::Success();
+  call.first = operands.next<int32_t>(), call.held = held, call.key = operands.next<int32_t>();
+  return experts(call) ? ffi::Error::Success() : ffi::Error::Internal("an expert could not be read");
 }
 
 }  // namespace
 
 JAXSPEC_HANDLER(experts, .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
                          .RemainingArgs().Ret<Buffer>()
-                         .Attr<int64_t>("present").Attr<Integers>("types").Attr<int32_t>("count").Attr<int32_t>("inner")
-                         .Attr<int32_t>("chosen").Attr<bool>("sigmoid").Attr<bool>("renormalize")
+                         .Attr<int64_t>("present").Attr<Integers>("types").Attr<int32_t>("count").Attr<int32_t>("held")
+                         .Attr<int32_t>("inner").Attr<int32_t>("chosen").Attr<bool>("sigmoid").Attr<bool>("renormalize")
                          .Attr<int32_t>("activation").Attr<float>("epsilon").Attr<bool>("centered"))
 
 }  // namespace jaxspec

@@ -31,8 +31,11 @@ ffi::Error fwht_handler(Buffer x, Result y) {
   return ffi::Error::Success();
 }
 
-ffi::Error sample_handler(Buffer spans, Buffer logits, Buffer history, Buffer settings, Result tokens, Result margins) {
+ffi::Error sample_handler(Buffer spans, Buffer logits, Buffer history, Buffer settings, ffi::RemainingArgs rest, Result tokens,
+                          Result margins, int64_t present) {
   const Timed timed("sample");
+  const uint32_t* allowed = Optionals(rest, present).next<uint32_t>();
+  const size_t words = (size(logits, 1) + 31) / 32;
   struct Row {
     int index, slot, position;
   };
@@ -43,7 +46,7 @@ ffi::Error sample_handler(Buffer spans, Buffer logits, Buffer history, Buffer se
   parallel_for(rows.size(), [&](int i) {
     const Row& row = rows[i];
     const Sampled sampled = sample(row_of<float>(logits, row.index), size(logits, 1), data<SamplerSettings>(settings)[row.slot],
-                                   row_of<int32_t>(history, row.slot), row.position);
+                                   row_of<int32_t>(history, row.slot), row.position, allowed ? allowed + row.index * words : nullptr);
     data<int32_t>(*tokens)[row.index] = sampled.token;
     data<float>(*margins)[row.index] = sampled.margin;
   });
@@ -78,6 +81,7 @@ JAXSPEC_HANDLER(norm, .Arg<Buffer>().Arg<Buffer>().RemainingArgs().Ret<Buffer>()
 
 JAXSPEC_HANDLER(fwht, .Arg<Buffer>().Ret<Buffer>())
 
-JAXSPEC_HANDLER(sample, .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Ret<Buffer>())
+JAXSPEC_HANDLER(sample, .Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().RemainingArgs().Ret<Buffer>().Ret<Buffer>()
+                        .Attr<int64_t>("present"))
 
 }  // namespace jaxspec

@@ -70,7 +70,10 @@ class Attention {
     return c_.cache + (values * c_.kv_heads + kv_head) * page_bytes_ * c_.pages;
   }
   const int32_t* table_of(const Span& span) const { return c_.page_table + static_cast<size_t>(span.slot) * c_.pages_per_slot; }
-  int first_seen(int position) const { return c_.window ? std::max(0, position - c_.window + 1) : 0; }
+  int first_seen(const Span& span, int row) const {
+    return c_.window ? std::max(0, span.start + (c_.window_from_start ? 0 : row + 1) - c_.window) : 0;
+  }
+  int last_seen(const Span& span, int row) const { return span.start + (c_.sees_span ? span.count - 1 : row); }
   // The outputs, then the maxima and the totals, rounded up to whole cache lines.
   size_t partial_size(const Batch& batch) const { return ceil_div(batch.rows * group_ * (padded_ + 2), 16) * 16; }
 
@@ -121,8 +124,8 @@ class Attention {
       const Span& span = c_.rows.spans[s];
       for (int kv_head = 0; kv_head < c_.kv_heads; ++kv_head) {
         for (int row = 0; row < span.count; row += step) {
-          const int rows = std::min(step, span.count - row), first = first_seen(span.start + row) / kChunkTokens;
-          const int chunks = (span.start + row + rows - 1) / kChunkTokens + 1 - first;
+          const int rows = std::min(step, span.count - row), first = first_seen(span, row) / kChunkTokens;
+          const int chunks = last_seen(span, row + rows - 1) / kChunkTokens + 1 - first;
           for (int chunk = 0; chunk < chunks; ++chunk) chunks_.push_back({static_cast<int>(batches_.size()), chunk});
           batches_.push_back({s, kv_head, row, rows, first, chunks, floats});
           floats += chunks * partial_size(batches_.back());
@@ -139,8 +142,8 @@ class Attention {
     const int count = batch.rows * group_, origin = (batch.first_chunk + chunk) * kChunkTokens;
     int *first = range_memory.reserve(2 * count), *last = first + count;
     for (int i = 0; i < count; ++i) {
-      const int position = span.start + batch.first_row + i / group_;
-      first[i] = first_seen(position) - origin, last[i] = position - origin;
+      const int row = batch.first_row + i / group_;
+      first[i] = first_seen(span, row) - origin, last[i] = last_seen(span, row) - origin;
     }
     float *outputs = partials + chunk * partial_size(batch), *maxima = outputs + count * padded_;
     kernels().cache[static_cast<int>(c_.cache_type)].attend(

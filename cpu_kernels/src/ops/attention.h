@@ -1,4 +1,4 @@
-// Causal attention over the paged cache, with RoPE and the write of the new keys and values.
+// Attention over the paged cache, with RoPE and the write of the new keys and values.
 #pragma once
 
 #include "../kernels.h"
@@ -12,6 +12,7 @@ struct AttentionCall {
   float* output;     // [rows][heads * head_size]
   int heads, kv_heads, head_size;
   int window;  // Positions that a row sees, its own included; 0 for all.
+  bool sees_span = false, window_from_start = false;  // See `Heads` in models/ops/interface.py.
   float scale;
 
   const float* turns;  // [rows][2 * pairs] cosines and sines; null without RoPE.

@@ -13,6 +13,8 @@ namespace {
 
 constexpr int kValuesWorthSharing = 16384;
 
+FetchExperts fetch_experts = nullptr;
+
 float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
 struct Choice {
@@ -24,8 +26,9 @@ struct Choice {
 // Rows are grouped by expert, so each chosen expert is read once. A row sums its own in order of rank.
 class Experts {
  public:
-  void run(const ExpertsCall& call) {
+  bool run(const ExpertsCall& call) {
     c_ = call;
+    first_ = c_.first ? *c_.first : 0, end_ = c_.first ? first_ + c_.held : c_.experts;
     live_.clear();
     c_.rows.each_live([this](int row, int, int) { live_.push_back(row); });
     const int rows = live_.size(), inner_pitch = float_pitch(c_.inner);
@@ -37,17 +40,19 @@ class Experts {
     const bool worth_sharing = rows * c_.width > kValuesWorthSharing;
     parallel_for_if(worth_sharing, rows, [this](int i) { route(i); });
     group();
+    if (!locate()) return false;
 
     pointers_.resize(choices_.size());
     for (size_t i = 0; i < choices_.size(); ++i) {
       const size_t place = choices_[i].place;
       pointers_[place] = {normed_ + i / c_.chosen * pitch_, nullptr, hidden + place * inner_pitch};
     }
-    multiply({c_.gate, c_.up}, c_.up_bias, c_.inner, c_.width, c_.activation);
+    multiply(0, {c_.gate.type, c_.up.type}, c_.up_bias, c_.inner, c_.width, c_.activation);
     for (size_t place = 0; place < choices_.size(); ++place)
       pointers_[place] = {hidden + place * inner_pitch, nullptr, results_ + place * pitch_};
-    multiply({c_.down}, c_.down_bias, c_.width, c_.inner, Activation::kNone);
+    multiply(2, {c_.down.type}, c_.down_bias, c_.width, c_.inner, Activation::kNone);
     parallel_for_if(worth_sharing, rows, [this](int i) { combine(i); });
+    return true;
   }
 
  private:
@@ -86,17 +91,35 @@ class Experts {
     for (Choice& choice : choices_) choice.place = starts_[choice.expert + 1]++;
   }
 
-  void multiply(std::initializer_list<ExpertStack> stacks, const float* bias, int outputs, int inputs, Activation activation) {
-    const int count = stacks.size();
-    segments_.resize(c_.experts * count), products_.clear();
-    for (int expert = 0; expert < c_.experts; ++expert) {
-      const int rows = starts_[expert + 1] - starts_[expert];
-      if (rows == 0) continue;
-      size_t s = static_cast<size_t>(expert) * count;
-      products_.push_back({&segments_[s], count, &pointers_[starts_[expert]], rows});
-      for (const ExpertStack& stack : stacks) {
-        segments_[s] = {stack.weights + expert * stack.expert_bytes, bias ? bias + s * outputs : nullptr, stack.type, outputs};
-        ++s;
+  bool holds(int expert) const { return expert >= first_ && expert < end_; }
+
+  // Lists the experts to run, and finds their matrices.
+  bool locate() {
+    needed_.clear(), matrices_.clear();
+    for (int expert = 0; expert < c_.experts; ++expert)
+      if (holds(expert) && starts_[expert + 1] > starts_[expert]) needed_.push_back(expert);
+    if (c_.key) {
+      matrices_.resize(3 * needed_.size());
+      return needed_.empty() ||
+             fetch_experts(*c_.key, needed_.data(), needed_.size(), normed_, live_.size(), pitch_, matrices_.data());
+    }
+    for (int expert : needed_)
+      for (const ExpertStack& stack : {c_.gate, c_.up, c_.down})
+        matrices_.push_back(stack.weights + (expert - first_) * stack.expert_bytes);
+    return true;
+  }
+
+  // By each expert's matrices from the one numbered `matrix` on.
+  void multiply(int matrix, std::initializer_list<WeightType> types, const float* bias, int outputs, int inputs,
+                Activation activation) {
+    const int count = types.size();
+    segments_.resize(needed_.size() * count), products_.clear();
+    for (size_t i = 0; i < needed_.size(); ++i) {
+      const int expert = needed_[i];
+      products_.push_back({&segments_[i * count], count, &pointers_[starts_[expert]], starts_[expert + 1] - starts_[expert]});
+      for (int s = 0; s < count; ++s) {
+        const float* own_bias = bias ? bias + static_cast<size_t>((expert - first_) * count + s) * outputs : nullptr;
+        segments_[i * count + s] = {matrices_[3 * i + matrix + s], own_bias, types.begin()[s], outputs};
       }
     }
     linear(products_.data(), products_.size(), inputs, Norm{}, activation);
@@ -104,19 +127,22 @@ class Experts {
 
   void combine(int i) const {
     const size_t at = static_cast<size_t>(live_[i]) * c_.width;
-    std::copy_n(c_.x + at, c_.width, c_.output + at);
+    if (c_.first) std::fill_n(c_.output + at, c_.width, 0.f);
+    else std::copy_n(c_.x + at, c_.width, c_.output + at);
     for (int rank = 0; rank < c_.chosen; ++rank) {
       const Choice& choice = choices_[i * c_.chosen + rank];
-      kernels().add_scaled(results_ + static_cast<size_t>(choice.place) * pitch_, choice.weight, c_.width, c_.output + at);
+      if (holds(choice.expert))
+        kernels().add_scaled(results_ + static_cast<size_t>(choice.place) * pitch_, choice.weight, c_.width, c_.output + at);
     }
     if (c_.shared) kernels().add_scaled(c_.shared + at, sigmoid(logits_of(live_[i])[c_.experts]), c_.width, c_.output + at);
   }
 
   ExpertsCall c_;
-  int pitch_;
+  int pitch_, first_, end_;
   float *normed_, *results_;
   Scratch<float> memory_;
-  std::vector<int> live_, starts_;
+  std::vector<int> live_, starts_, needed_;
+  std::vector<const uint8_t*> matrices_;  // [needed][gate, up, down]
   std::vector<Choice> choices_;  // [live rows][chosen]
   std::vector<RowPointers> pointers_;
   std::vector<Segment> segments_;
@@ -125,9 +151,11 @@ class Experts {
 
 }  // namespace
 
-void experts(const ExpertsCall& call) {
+void set_expert_fetcher(FetchExperts fetch) { fetch_experts = fetch; }
+
+bool experts(const ExpertsCall& call) {
   static thread_local Experts op;
-  op.run(call);
+  return op.run(call);
 }
 
 }  // namespace jaxspec

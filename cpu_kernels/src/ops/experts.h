@@ -12,6 +12,12 @@ struct ExpertStack {
   WeightType type;
 };
 
+// Brings these experts of one layer into memory, and sets each one's gate, up and down matrix. They stay until the
+// next call. `normed` has the live rows' inputs, `pitch` floats apart. False where that failed.
+using FetchExperts = bool (*)(int key, const int* experts, int count, const float* normed, int rows, int pitch,
+                              const uint8_t** matrices);
+void set_expert_fetcher(FetchExperts fetch);
+
 struct ExpertsCall {
   Rows rows;
   const float* x;       // [rows][width]
@@ -26,8 +32,13 @@ struct ExpertsCall {
   const float* up_bias;      // [experts][gate, up][inner]. Each bias may be null.
   const float* down_bias;    // [experts][width]
   const float* choice_bias;  // [experts]
+  // With `first`, the stacks and their biases have only `held` experts from that one on, and x is not added.
+  const int32_t* first = nullptr;
+  int held = 0;
+  const int32_t* key = nullptr;  // With it, the stacks have no weights, and the fetcher is asked.
 };
 
-void experts(const ExpertsCall& call);
+// False where the fetcher failed.
+bool experts(const ExpertsCall& call);
 
 }  // namespace jaxspec

@@ -15,14 +15,41 @@ namespace {
 
 constexpr float kNoFloor = -std::numeric_limits<float>::infinity();
 
-const float* penalize(const float* logits, int size, float penalty, const int32_t* history, int position) {
-  static thread_local Scratch<float> memory;
-  float* changed = memory.reserve(size);
-  std::copy_n(logits, size, changed);
+void penalize_repeats(const float* logits, int size, float penalty, const int32_t* history, int position, float* changed) {
   for (int i = 0; i <= position; ++i) {
     const int token = history[i];
     if (token >= 0 && token < size) changed[token] = logits[token] > 0 ? logits[token] / penalty : logits[token] * penalty;
   }
+}
+
+void penalize_answer(int size, const SamplerSettings& s, const int32_t* history, int position, float* changed) {
+  static thread_local std::vector<int> counts;  // All zero between calls.
+  if (static_cast<int>(counts.size()) < size) counts.resize(size);
+  const auto each_token = [&](const auto& visit) {
+    for (int i = s.answer_start; i <= position; ++i)
+      if (history[i] >= 0 && history[i] < size) visit(history[i]);
+  };
+  each_token([&](int token) { ++counts[token]; });
+  each_token([&](int token) {
+    if (counts[token]) changed[token] -= s.frequency_penalty * counts[token] + s.presence_penalty;
+    counts[token] = 0;
+  });
+}
+
+// The logits themselves where nothing changes them.
+const float* adjust(const float* logits, int size, const SamplerSettings& s, const int32_t* history, int position,
+                    const uint32_t* allowed) {
+  const bool counts_answer = s.presence_penalty != 0 || s.frequency_penalty != 0;
+  if (s.repeat_penalty == 1 && !counts_answer && !s.bias_count && !allowed) return logits;
+  static thread_local Scratch<float> memory;
+  float* changed = memory.reserve(size);
+  std::copy_n(logits, size, changed);
+  if (s.repeat_penalty != 1) penalize_repeats(logits, size, s.repeat_penalty, history, position, changed);
+  if (counts_answer) penalize_answer(size, s, history, position, changed);
+  for (int i = 0; i < s.bias_count; ++i)
+    if (s.bias_tokens[i] < size) changed[s.bias_tokens[i]] += s.biases[i];
+  for (int token = 0; allowed && token < size; ++token)
+    if (!(allowed[token / 32] >> token % 32 & 1)) changed[token] = kNoFloor;
   return changed;
 }
 
@@ -52,9 +79,10 @@ float just_below(float threshold) { return std::min(std::nextafter(threshold, kN
 
 }  // namespace
 
-Sampled sample(const float* logits, int size, const SamplerSettings& s, const int32_t* history, int position) {
+Sampled sample(const float* logits, int size, const SamplerSettings& s, const int32_t* history, int position,
+               const uint32_t* allowed) {
   const Kernels& k = kernels();
-  if (s.repeat_penalty != 1) logits = penalize(logits, size, s.repeat_penalty, history, position);
+  logits = adjust(logits, size, s, history, position, allowed);
   const NoiseKey key = noise_key(s.seed_low, s.seed_high, s.choice, position);
   const bool random = s.temperature > 0, nucleus = random && s.top_p < 1;
   float floor = kNoFloor, allowed_mass = 0, peak = 0;

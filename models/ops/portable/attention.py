@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxspec.models.ops.interface import PAGE_TOKENS, Heads, Pages, Rows
 from jaxspec.models.ops.portable import pool
@@ -19,6 +19,14 @@ def apply_rope(
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
+def seen_positions(rows: Rows, heads: Heads) -> tuple[Int[Array, "spans width"], Int[Array, "spans width"]]:
+    """The first and the last that each row sees."""
+    own = rows.positions
+    start, end = (jnp.broadcast_to(each[:, None], own.shape) for each in (rows.start, rows.start + rows.count))
+    earliest = jnp.maximum((start if heads.window_from_start else own + 1) - heads.window, 0) * bool(heads.window)
+    return earliest, end - 1 if heads.sees_span else own
+
+
 def attend(
     queries: Float[Array, "spans width kv_heads group size"],
     rows: Rows,
@@ -29,15 +37,15 @@ def attend(
 ) -> Float[Array, "spans width kv_heads group size"]:
     """Chunks lie at absolute positions, and one that a row does not see leaves its sums exactly as they were."""
     chunk_tokens = _CHUNK_PAGES * PAGE_TOKENS
-    positions = rows.positions[:, :, None, None, None]
+    earliest, latest = seen_positions(rows, heads)
 
     def add_chunk(chunk: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, output = sums
         logical = jnp.minimum(chunk * _CHUNK_PAGES + jnp.arange(_CHUNK_PAGES), pages.table.shape[1] - 1)
         cached = pool.read(pages.pool, layer, pages.table[rows.slot[:, None], logical])
         keys, values = cached.transpose(2, 0, 3, 1, 4, 5).reshape(2, len(cached), heads.kv, chunk_tokens, heads.size)
-        back = positions - (chunk * chunk_tokens + jnp.arange(chunk_tokens))
-        seen = (back >= 0) & (back < heads.window) if heads.window else back >= 0
+        places = chunk * chunk_tokens + jnp.arange(chunk_tokens)
+        seen = (places >= earliest[..., None, None, None]) & (places <= latest[..., None, None, None])
         scores = jnp.where(seen, jnp.einsum("swhgd,shtd->swhgt", queries, keys, precision="highest"), -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
@@ -48,9 +56,7 @@ def attend(
     peak = jnp.full(shape, _NO_SCORE) if sinks is None else jnp.broadcast_to(sinks.reshape(heads.kv, -1, 1), shape)
     total = jnp.full(shape, 0.0 if sinks is None else 1.0)
     end = jnp.max(jnp.where(rows.count > 0, rows.start + rows.count, 0))
-    first = (
-        jnp.maximum(jnp.min(jnp.where(rows.count > 0, rows.start, end)) - heads.window + 1, 0) if heads.window else 0
-    )
+    first = jnp.min(jnp.where(rows.count > 0, earliest[:, 0], end)) if heads.window else 0
     sums = (peak, total, jnp.zeros_like(queries))
     _, total, output = jax.lax.fori_loop(first // chunk_tokens, -(-end // chunk_tokens), add_chunk, sums)
     return output / jnp.maximum(total, 1.0)  # The peak's own weight is 1, so only dead rows have less.

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxspec import cpu_kernels
 from jaxspec.models.matrix import Matrix
+from jaxspec.models.ops.host_experts import run_on_host
 from jaxspec.models.ops.interface import (
     GATED,
     Activation,
@@ -169,6 +170,10 @@ class PortableOps(Ops):
         arrays = (jax.lax.dynamic_slice_in_dim(weight.arrays[0], first, outputs),)
         return Packed(arrays, weight.type, outputs, weight.inputs)
 
+    def top_k(self, scores: Array, count: int) -> Array:
+        """Where each row's highest scores are, best first."""
+        return jax.lax.top_k(scores, count)[1]
+
     def expert_matmul(self, x: Array, stack: Packed, blocks: Blocks, stride: int) -> Array:
         """Each filled block of x [blocks, rows, inputs] times its expert, which has `stride` outputs of the stack."""
 
@@ -189,19 +194,24 @@ class PortableOps(Ops):
         activation: Activation,
         shared: Array | None = None,
     ) -> Array:
-        chosen, weights = route(logits[:, : routing.experts], routing, experts.choice_bias)
-        blocks, places = sort_into_blocks(chosen, rows.live.reshape(-1), routing.experts)
+        if experts.key is not None:
+            return run_on_host(x, rows, norm, logits, experts, routing, activation, shared)
+        chosen, weights = route(logits[:, : routing.experts], routing, experts.choice_bias, self.top_k)
+        held, chosen = routing.held or routing.experts, chosen if experts.first is None else chosen - experts.first
+        is_run = rows.live.reshape(-1, 1) & (chosen >= 0) & (chosen < held)
+        blocks, places = sort_into_blocks(chosen, is_run, held)
 
         def project(inputs: Array, stacks: tuple[Packed, ...], outputs: int, bias: Array | None) -> Array:
-            products = [self.expert_matmul(inputs, stack, blocks, stack.outputs // routing.experts) for stack in stacks]
+            products = [self.expert_matmul(inputs, stack, blocks, stack.outputs // held) for stack in stacks]
             y = jnp.concatenate([product[:, :, :outputs] for product in products], axis=2)
             return y if bias is None else y + bias[blocks.expert, None]
 
         inputs, width = self.norm(x, rows, norm)[blocks.rows], x.shape[1]
         hidden = activate(project(inputs, (experts.gate, experts.up), experts.down.inputs, experts.up_bias), activation)
         results = project(hidden, (experts.down,), width, experts.down_bias).reshape(-1, width)
+        x = x if experts.first is None else jnp.zeros_like(x)
         for rank in range(routing.chosen):
-            x = x + weights[:, rank, None] * jnp.take(results, places[:, rank], axis=0, mode="clip")
+            x = x + weights[:, rank, None] * jnp.take(results, places[:, rank], axis=0, mode="fill", fill_value=0)
         return x if shared is None else x + shared * jax.nn.sigmoid(logits[:, routing.experts :])
 
     def new_delta_state(self, layers: int, slots: int, heads: DeltaHeads) -> Array:
@@ -232,8 +242,8 @@ class PortableOps(Ops):
         return hadamard.fwht(x)
 
     @functools.partial(jax.named_call, name="sample")
-    def sample(self, logits: Array, rows: Rows, history: Array, settings: Array) -> tuple[Array, Array]:
-        return sampling.sample(logits, rows, history, settings)
+    def sample(self, logits: Array, rows: Rows, history: Array, settings: Array, allowed: Array | None = None) -> tuple[Array, Array]:
+        return sampling.sample(logits, rows, history, settings, allowed)
 
     def matches(self, history: Array, length: Array, count: int, longest: int) -> tuple[Array, Array]:
         return jax.vmap(lambda tokens, n: matching.matches(tokens, n, count, longest))(history, length)

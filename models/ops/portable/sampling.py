@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
-from jaxspec.models.ops.interface import Rows, SamplerSettings
+from jaxspec.models.ops.interface import MAX_BIASES, Allowed, Rows, SamplerSettings
 
 _MIDDLE_KEY = np.uint32(2**31)
 _DIGIT_BITS = 2
@@ -20,7 +20,7 @@ def _mix(x: Array) -> Array:
 
 
 def gumbel_noise(
-    settings: UInt32[Array, "rows 8"], positions: Int[Array, " rows"], size: int
+    settings: UInt32[Array, "rows sampler_words"], positions: Int[Array, " rows"], size: int
 ) -> Float[Array, "rows size"]:
     """A pure function of (seed, choice, position, token id)."""
     low, high, choice = (settings[:, i, None] for i in (5, 6, 7))
@@ -33,10 +33,27 @@ def gumbel_noise(
     return -jnp.log(-jnp.log1p(-uniform))
 
 
-def _penalize(logits: Array, history: Array, positions: Array, penalty: Array) -> Array:
-    earlier = jnp.where(jnp.arange(history.shape[1]) <= positions[:, None], history, logits.shape[1])
-    seen = jnp.zeros(logits.shape, bool).at[jnp.arange(len(logits))[:, None], earlier].set(True, mode="drop")
-    return jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
+def _floats(words: Array) -> Array:
+    return jax.lax.bitcast_convert_type(words, jnp.float32)
+
+
+def _adjust(logits: Array, history: Array, positions: Array, settings: Array) -> Array:
+    """The penalties, then the biases."""
+    lines, places = jnp.arange(len(logits))[:, None], jnp.arange(history.shape[1])
+    earlier = jnp.where(places <= positions[:, None], history, logits.shape[1])
+    # One scatter gives both: whether a token is in the text, and how often it is in the answer.
+    marks = jnp.stack([jnp.ones_like(earlier), places >= settings[:, 10:11].astype(jnp.int32)], axis=2)
+    in_text, in_answer = jnp.zeros((*logits.shape, 2), jnp.int32).at[lines, earlier].add(marks, mode="drop").transpose(2, 0, 1)
+    repeat, presence, frequency = (_floats(settings[:, at, None]) for at in (3, 8, 9))
+    logits = jnp.where(in_text > 0, jnp.where(logits > 0, logits / repeat, logits * repeat), logits)
+    logits = jnp.where(in_answer > 0, logits - (frequency * in_answer + presence), logits)
+    tokens, biases = jnp.split(settings[:, -2 * MAX_BIASES :], 2, axis=1)
+    return logits.at[lines, tokens.astype(jnp.int32)].add(_floats(biases), mode="drop")
+
+
+def _masked(logits: Array, allowed: Allowed) -> Array:
+    bits = allowed[:, :, None] >> np.arange(32, dtype=np.uint32) & 1
+    return jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]] > 0, logits, -jnp.inf)
 
 
 def _ordered(logits: Array) -> Array:
@@ -86,13 +103,15 @@ def sample(
     rows: Rows,
     history: Int[Array, "slots capacity"],
     settings: SamplerSettings,
+    allowed: Allowed | None = None,
     unroll: bool = False,
 ) -> tuple[Int[Array, " rows"], Float[Array, " rows"]]:
     slots, positions = jnp.repeat(rows.slot, rows.width), rows.positions.reshape(-1)
     settings = settings[slots]
-    temperature, top_p, min_p, penalty = jax.lax.bitcast_convert_type(settings[:, :4], jnp.float32).T[:, :, None]
+    temperature, top_p, min_p = _floats(settings[:, :3]).T[:, :, None]
 
-    logits = _penalize(logits, history[slots], positions, penalty)
+    logits = _adjust(logits, history[slots], positions, settings)
+    logits = logits if allowed is None else _masked(logits, allowed)
     noisy = logits + temperature * gumbel_noise(settings, positions, logits.shape[1])
     scores = jnp.where(_kept(logits, temperature, settings[:, 4:5], top_p, min_p, unroll), noisy, -jnp.inf)
     tokens = jnp.argmax(scores, axis=1)
