@@ -63,7 +63,7 @@ class Head(Drafter):
 
     def new_state(self, slots: int, context: int, format: CacheFormat) -> State:
         # So small a cache is not worth quantising, nor a ring for its window.
-        format = CacheFormat() if format.quantized else format
+        format = CacheFormat(pool_pages=format.pool_pages) if format.quantized else format
         cache = Cache.empty(self.ops, self.layers, self.heads, slots, context, format)
         return State(cache, jnp.zeros((slots, _BACKLOG, self.tapped_features)), jnp.zeros(slots, jnp.int32))
 

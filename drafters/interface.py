@@ -11,7 +11,8 @@ from jaxspec.models.target import Target
 
 CONFIDENCE_BINS = 16
 
-DrafterState = Any  # A pytree of the drafter's own making.
+# A pytree of the drafter's own making. Outside a `Cache`, each array has the slots on its first axis.
+DrafterState = Any
 
 
 class Texts(NamedTuple):

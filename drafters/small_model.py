@@ -52,7 +52,7 @@ class ModelDrafter(Drafter):
 
     def observe(self, target: Target, state: State, texts: Texts, seen: Pass) -> State:
         """Forgets what it read that turned out not to be the text."""
-        valid = seen.rows.start if seen.is_prompt else seen.rows.start + seen.rows.count
+        valid = seen.rows.start if seen.is_prompt else jnp.maximum(seen.rows.start + seen.rows.count, 0)
         if (floor := state.cache.floor) is not None:  # A cache that cannot go back so far starts again.
             valid = jnp.where(valid >= floor[seen.rows.slot], valid, 0)
         return state._replace(position=state.position.at[seen.rows.slot].min(valid))

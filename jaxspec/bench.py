@@ -3,13 +3,21 @@
 import argparse
 
 from jaxspec.cli import run_as
-from jaxspec.measuring import gpu_check_command, kernels_command, profile_command, run_command, steps_command
+from jaxspec.measuring import (
+    gpu_check_command,
+    kernels_command,
+    profile_command,
+    replay_command,
+    run_command,
+    steps_command,
+)
 from jaxspec.options import add_model_arguments, add_sampling_arguments
 
 # Each benchmark's module, and the shared flags that it takes.
 _BENCHMARKS = {
     "steps": (steps_command, [add_model_arguments]),
     "run": (run_command, [add_model_arguments, add_sampling_arguments]),
+    "replay": (replay_command, [add_model_arguments, add_sampling_arguments]),
     "profile": (profile_command, [add_model_arguments, add_sampling_arguments]),
     "kernels": (kernels_command, [add_model_arguments]),
     "gpu": (gpu_check_command, []),

@@ -3,6 +3,7 @@
 import argparse
 import gc
 import importlib
+import importlib.util
 import logging
 import os
 import sys
@@ -12,7 +13,7 @@ from typing import NoReturn
 from jaxspec.models.errors import InputError, notices
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(arguments)`.
-COMMANDS = ("generate", "bench", "train", "convert", "check")
+COMMANDS = ("generate", "bench", "train", "serve", "convert", "check")
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -52,6 +53,11 @@ def _discard_output() -> None:
     """Or the flush at exit would fail again."""
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise InputError(f"This needs {', '.join(missing)}. In jaxspec's folder, run: pip install '.[{extra}]'")
 
 
 def run_as(command: str) -> NoReturn:

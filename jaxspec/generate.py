@@ -5,6 +5,7 @@ import dataclasses
 import json
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jaxspec
@@ -26,6 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--reasoning", type=str.lower, choices=REASONING_LEVELS, help="how much to reason (default: the model's own)"
     )
+    parser.add_argument(
+        "--json-schema", metavar="SCHEMA", help="a JSON schema, or its file, that the answer must match"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object for each prompt")
     add_model_arguments(parser)
     add_sampling_arguments(parser)
@@ -34,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     loading, sampling = model_options(arguments), sampling_options(arguments)
     drafts, requests = named_drafts(arguments), _requests(arguments)
+    if arguments.json_schema is not None:
+        sampling["json_schema"] = _schema(arguments.json_schema)
     engine = jaxspec.load(arguments.model, drafts or "auto", **loading)
 
     def answer(messages: Messages, tools: Any = None, on_part: Callable[[Reply], None] = lambda part: None) -> None:
@@ -51,6 +57,17 @@ def run(arguments: argparse.Namespace) -> None:
         _chat(answer, keeps_history=not arguments.raw)
     for messages, tools in requests or ():
         answer(messages, tools)
+
+
+def _schema(given: str) -> dict[str, Any]:
+    from jaxspec.text.constraint import Constraint
+    from jaxspec.text.prompts import read_text
+
+    try:
+        schema = json.loads(given if given.lstrip().startswith("{") else read_text(Path(given)))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"--json-schema is not valid JSON: {error}. Give a schema, or the path of one.") from None
+    return Constraint.of(None, "none", True, schema or {}).schema or {}
 
 
 def _requests(arguments: argparse.Namespace) -> list[tuple[Messages, Any]] | None:

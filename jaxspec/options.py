@@ -88,6 +88,8 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--repeat-penalty", type=float, metavar="R", help="above 1, discourages tokens already in the text"
     )
+    group.add_argument("--presence-penalty", type=float, metavar="P", help="lowers tokens that the answer has used")
+    group.add_argument("--frequency-penalty", type=float, metavar="F", help="the same, once for each use")
     group.add_argument("--seed", type=int, metavar="S", help="one seed gives one text, with any drafter")
     group.add_argument("--stop", action="append", metavar="TEXT", help="stop before this text; may be repeated")
     group.add_argument("--ignore-eos", action="store_true", help="go on past the model's end token")

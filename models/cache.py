@@ -44,6 +44,9 @@ def _new_pages(ops: Ops, layers: int, heads: Heads, slots: int, context: int, he
             f"size is {heads.size}. Use --kv-type f16."
         )
     logical, physical = -(-context // PAGE_TOKENS), -(-min(held, context) // PAGE_TOKENS)
+    if format.pool_pages:  # The host fills the table.
+        pool = ops.new_pool(layers, format.pool_pages, heads, format)
+        return Pages(pool, jnp.zeros((slots, logical), jnp.int32), format)
     table = jnp.arange(slots * physical, dtype=jnp.int32).reshape(slots, physical)
     table = table if physical == logical else table[:, jnp.arange(logical) % physical]
     return Pages(ops.new_pool(layers, slots * physical, heads, format), table, format)
@@ -64,7 +67,7 @@ class Ring:
 
     @classmethod
     def empty(cls, ops: Ops, layers: int, heads: Heads, slots: int, context: int, format: CacheFormat) -> "Ring":
-        held = heads.window + WIDEST_PASS + PAGE_TOKENS
+        held, format = heads.window + WIDEST_PASS + PAGE_TOKENS, dataclasses.replace(format, pool_pages=0)
         return cls(_new_pages(ops, layers, heads, slots, context, held, format), jnp.zeros(slots, jnp.int32), held)
 
     def after(self, rows: Rows) -> "Ring":
@@ -170,8 +173,5 @@ class Cache:
         return dataclasses.replace(self, recurrent=self.recurrent.commit(kept)) if self.recurrent else self
 
     def snapshot(self) -> Snapshot:
-        """Shares the cache's arrays, so copy it before the cache is donated. Pages stay valid by themselves."""
+        """Shares the cache's arrays. Pages stay valid by themselves."""
         return Snapshot(self.ring, self.recurrent)
-
-    def restore(self, snapshot: Snapshot) -> "Cache":
-        return Cache(self.pages, *snapshot)

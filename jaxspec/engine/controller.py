@@ -67,6 +67,7 @@ class Controller:
         self._records_by_heat: dict[int, list[_Record]] = {}
         self._credit = [0.0] * drafters  # Milliseconds that probes may spend.
         self._recent_tokens, self._recent_ms = 1.0, costs.verify[0] if costs else 1.0
+        self._texts, self._other_rows = 1, 0.0  # In a round, and the rows that one text has beside it.
         self.begin(0, 0)
 
     def begin(self, temperature: float, unread: int) -> None:
@@ -78,7 +79,13 @@ class Controller:
         self._plans: dict[int, list[Plan]] = {}
         self._age = self._rounds = 0
         self._on_a_run = False
-        self.draft_ms = self.verify_ms = 0.0  # As the costs apportion this request's rounds.
+
+    def share_among(self, texts: int) -> None:
+        """More texts in a round raise the rate, and so the price of every draft."""
+        if texts != self._texts and self.costs:
+            gain = texts / self.costs.pass_ms(texts) * self.costs.pass_ms(self._texts) / self._texts
+            self._recent_ms /= gain
+            self._texts, self._other_rows, self._plans = texts, texts - 1.0, {}
 
     def wanted_width(self) -> int:
         """0 while every drafter rests. The wider of two rounds is kept for runs of full acceptance."""
@@ -90,17 +97,18 @@ class Controller:
         plans = [plan.pack() for plan in self._terms(k)] if k else np.zeros((self._drafters, Plan.size(0)))
         return np.array(plans, np.float32).reshape(self._drafters, Plan.size(k))
 
-    def update(self, report: Report) -> None:
+    def update(self, report: Report, other_rows: int = 0) -> tuple[float, float]:
+        """Takes one text's round. Returns the milliseconds that the costs put down to its drafting and verifying."""
         if not self._drafters or not report.tokens:
-            return
+            return 0.0, 0.0
         for record, proposal in zip(self._records, report.proposals, strict=False):  # A round of K = 0 has none.
             record.add(proposal, report.tokens)
         self._on_a_run = len(report.tokens) > self.widths[0]
         self._age, self._rounds = self._age + 1, self._rounds + 1
-        if self.costs:
-            self._account(report, self.costs)
-        if self._age >= (_ROUNDS_A_PLAN if report.proposals else _ROUNDS_A_SHIFT):
+        spent = self._account(report, other_rows, self.costs) if self.costs else (0.0, 0.0)
+        if self._age >= self._texts * (_ROUNDS_A_PLAN if report.proposals else _ROUNDS_A_SHIFT):
             self._plans, self._age = {}, 0
+        return spent
 
     def _terms(self, k: int) -> list[Plan]:
         if k not in self._plans:
@@ -108,22 +116,29 @@ class Controller:
             self._plans[k] = [plan._replace(limit=min(plan.limit, self._most)) for plan in plans]
         return self._plans[k]
 
-    def _account(self, report: Report, costs: Costs) -> None:
-        spent = costs.verify[min(report.drafted, len(costs.verify) - 1)]
-        self.verify_ms += spent
+    def _step_ms(self, i: int, costs: Costs) -> float:
+        """One text's share of a drafter's step, which grows with its rows much as the target's pass does."""
+        return costs.step[i] * costs.pass_ms(self._texts) / costs.pass_ms(1) / self._texts
+
+    def _account(self, report: Report, other_rows: int, costs: Costs) -> tuple[float, float]:
+        rows = 1 + report.drafted
+        spent = verify_ms = costs.pass_ms(rows + other_rows) * rows / (rows + other_rows)
+        draft_ms = 0.0
         for i, proposal in enumerate(report.proposals or [Proposal([], [])] * self._drafters):
             if proposal.tokens:
-                drafting = len(proposal.tokens) * costs.step[i]
-                self.draft_ms += drafting + self._unread[i] * costs.catch_up[i]
+                drafting = len(proposal.tokens) * self._step_ms(i, costs)
+                draft_ms += drafting + self._unread[i] * costs.catch_up[i]
                 spent += drafting
                 self._unread[i] = 0
                 if self._probing[i] or self._records[i].is_new:
-                    self._credit[i], self._age = 0.0, _ROUNDS_A_PLAN
+                    self._credit[i], self._age = 0.0, self._texts * _ROUNDS_A_PLAN
             else:
                 self._unread[i] += len(report.tokens)
                 self._credit[i] += self._probing[i] * spent
         self._recent_tokens = self._recent_tokens * _RECENT_MEMORY + len(report.tokens)
         self._recent_ms = self._recent_ms * _RECENT_MEMORY + spent
+        self._other_rows += (other_rows - self._other_rows) * (1 - _RECENT_MEMORY)
+        return draft_ms, verify_ms
 
     def _plan(self, i: int, k: int) -> Plan:
         record, counts = self._records[i], np.arange(1, k + 1)
@@ -134,8 +149,8 @@ class Controller:
             return Plan(k if self._fixed is None else self._fixed, worth, 0, record.odds, -np.ones(k), -1e-3 * counts)
 
         rate = self._recent_tokens / self._recent_ms
-        verify = np.interp(np.arange(k + 1), np.arange(len(self.costs.verify)), self.costs.verify)
-        prices, step = rate * (verify[1:] - verify[0]), rate * self.costs.step[i]
+        verify = np.array([self.costs.pass_ms(self._other_rows + rows) for rows in range(1, k + 2)])
+        prices, step = rate * (verify[1:] - verify[0]), rate * self._step_ms(i, self.costs)
         if step == 0:
             # Even a free drafter costs a percent or two, so one that is never right is asked only part of the time.
             resting = record.acceptance < _HOPELESS and self._rounds // _ROUNDS_A_SHIFT % 4 > 0

@@ -32,6 +32,15 @@ class Costs:
     step: list[float]  # For each drafter: proposing one token,
     catch_up: list[float]  # and reading one that it missed.
 
+    def pass_ms(self, rows: float) -> float:
+        """Past the widest that was measured, each row costs what the last ones did."""
+        last = len(self.verify) - 1
+        if rows - 1 >= last:
+            slope = (self.verify[last] - self.verify[last // 2]) / max(1, last - last // 2)
+            return self.verify[last] + slope * (rows - 1 - last)
+        below, part = divmod(rows - 1, 1)
+        return (1 - part) * self.verify[int(below)] + part * self.verify[int(below) + 1]
+
 
 def known_costs(session: Session, speculator: Speculator, k: int, identity: object) -> Costs:
     """`identity` is everything that the costs depend on, as JSON can hold it."""
@@ -67,15 +76,17 @@ def _measure(session: Session, speculator: Speculator, k: int) -> Costs:
         session.collect(k, np.asarray(session.call("round", k, plans))[0])
         return 1000 * (time.perf_counter() - start)
 
-    def sweep() -> list[float]:
-        session.begin(prompt, session.context)
-        session.read_prompt(len(prompt))
-        return [timed(count) for count in counts]
-
-    def drafter_sweep(i: int) -> list[float]:
+    def restart() -> None:
         session.forget()
         session.begin(prompt, session.context)
         session.read_prompt(len(prompt))
+
+    def sweep() -> list[float]:
+        restart()
+        return [timed(count) for count in counts]
+
+    def drafter_sweep(i: int) -> list[float]:
+        restart()
         return [timed(1, [i], 1), timed(1, [i], steps), timed(1)]
 
     sweeps: list[list[float]] = []

@@ -3,10 +3,10 @@
 import os
 from typing import Any
 
-from jaxspec.engine.engine import Engine, LoadedModel
+from jaxspec.engine.engine import Engine
 from jaxspec.engine.options import DEFAULT_MODEL, ModelOptions, require_draft_tokens
 from jaxspec.engine.runtime import configure_jax
-from jaxspec.engine.sources import Drafts, open_model
+from jaxspec.engine.sources import Drafts, LoadedModel, open_model
 from jaxspec.models.ops.selection import choose_device, choose_ops
 from jaxspec.text.tokenizer import load_tokenizer
 

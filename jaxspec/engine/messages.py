@@ -49,12 +49,13 @@ class Report(NamedTuple):
 
     @staticmethod
     def pack(
-        tokens: Int[Array, "slots k+1"],
-        gained: Int[Array, " slots"],
-        drafted: Int[Array, " slots"],
-        drafts: list[Draft],
+        tokens: Int[Array, "slots k+1"], gained: Int[Array, " slots"], drafted: Int[Array, " slots"]
     ) -> Int[Array, "slots fields"]:
-        parts = [gained[:, None], drafted[:, None], tokens]
+        return jnp.concatenate([gained[:, None], drafted[:, None], tokens], axis=1)
+
+    @staticmethod
+    def with_proposals(packed: Int[Array, "slots fields"], drafts: list[Draft]) -> Int[Array, "slots more_fields"]:
+        parts = [packed]
         for draft in drafts:
             parts += [draft.count[:, None], draft.tokens, confidence_bin(draft.confidence)]
         return jnp.concatenate(parts, axis=1)

@@ -1,16 +1,21 @@
 """The options of loading and of sampling, with their limits. Checking them needs no JAX and no model."""
 
 import dataclasses
+import functools
 import math
 import numbers
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from jaxspec.models.errors import InputError
+
+if TYPE_CHECKING:
+    from jaxspec.text.constraint import Constraint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_CONTEXT = 8192
 MAX_DRAFT_TOKENS = 64
+MAX_LOGPROBS = 20
 DRAFT_OPTIONS = ("draft_precision", "draft_layers", "draft_rope_base", "max_draft_tokens")
 CHOICES = {
     "quantize": ("none", "q8_0", "q4_0"),
@@ -78,6 +83,8 @@ class Sampling:
     top_p: float | None = None
     min_p: float | None = None
     repeat_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     ignore_eos: bool = False
@@ -89,17 +96,57 @@ class Sampling:
         require_range("top_p", self.top_p, 0, 1)
         require_range("min_p", self.min_p, 0, 1)
         require_range("repeat_penalty", self.repeat_penalty, 0.01, 100)
+        require_range("presence_penalty", self.presence_penalty, -2, 2)
+        require_range("frequency_penalty", self.frequency_penalty, -2, 2)
         require_range("seed", self.seed, 0, 2**64 - 1, whole=True)
         stops = self.stop if isinstance(self.stop, list | tuple) else [self.stop] * (self.stop is not None)
         if not all(isinstance(text, str) and text for text in stops):
             raise InputError("A stop string is empty or not text. Give each at least one character.")
 
-    def sampler(self, model_defaults: dict[str, float]) -> dict[str, Any]:
+
+@dataclasses.dataclass(frozen=True)
+class Request(Sampling):
+    """All that may be asked with a prompt."""
+
+    system: str | None = None
+    raw: bool = False
+    reasoning: str | None = None
+    template_variables: Mapping[str, Any] | None = None
+    tools: Sequence[dict[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    json_schema: Mapping[str, Any] | None = None
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None
+    max_draft_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("logprobs", self.logprobs, 0, MAX_LOGPROBS, whole=True)
+        require_range("max_draft_tokens", self.max_draft_tokens, 0, whole=True)
+
+    @functools.cached_property
+    def constraint(self) -> "Constraint":
+        from jaxspec.text.constraint import Constraint
+
+        return Constraint.of(self.tools, self.tool_choice, self.parallel_tool_calls, self.json_schema)
+
+    def sampler(self, model_defaults: dict[str, float], vocabulary_size: int, most_biases: int) -> dict[str, Any]:
         """The values that the sampler runs with."""
         given = {name: getattr(self, name) for name in DEFAULT_SAMPLER if getattr(self, name) is not None}
         values: dict[str, Any] = DEFAULT_SAMPLER | model_defaults | given
         Sampling(**values)  # A model's own values can be out of range too.
-        return values
+        biases = self.logit_bias or {}
+        are_valid = all(id in range(vocabulary_size) and -100 <= bias <= 100 for id, bias in biases.items())
+        if len(biases) > most_biases or not are_valid:
+            raise InputError(
+                f"logit_bias takes up to {most_biases} token ids below {vocabulary_size:,}, "
+                "each with a number from -100 to 100."
+            )
+        return values | {"logit_bias": biases}
 
 
-DEFAULT_SAMPLER: dict[str, Any] = {"temperature": 0.7, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repeat_penalty": 1.0}
+DEFAULT_SAMPLER: dict[str, Any] = {
+    **{"temperature": 0.7, "top_k": 0, "top_p": 1.0, "min_p": 0.0},
+    **{"repeat_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
+}

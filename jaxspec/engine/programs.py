@@ -1,71 +1,91 @@
 """The step's functions, compiled ahead of time for one model and one size of state."""
 
 import concurrent.futures
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxspec.drafters.interface import Texts
-from jaxspec.engine import step
+from jaxspec.engine import slots, step
 from jaxspec.engine.messages import Plan
 from jaxspec.models.modules import byte_count, flatten
-from jaxspec.models.ops.interface import SAMPLER_WORDS, CacheFormat
+from jaxspec.models.ops.interface import PAGE_TOKENS, SAMPLER_WORDS, CacheFormat
 
-_SPANS = jax.ShapeDtypeStruct((1, 3), jnp.int32)
 # A call to the CPU costs about a millisecond, so small models run several rounds in one: as many as read this
 # many bytes of weights, which takes too little time for a reader to notice.
 _BURST_BYTES = 1.2e9
-_LONGEST_BURST = 8
+LONGEST_BURST = 8
 
 Program = Callable[[Any, step.State, Any], tuple[Any, step.State]]
 
 
-def new_state(speculator: step.Speculator, context: int, stop_count: int, format: CacheFormat) -> step.State:
-    """One empty slot."""
-    length = jnp.zeros(1, jnp.int32)
-    texts = Texts(
-        jnp.zeros((1, context), jnp.int32),
-        length,
-        length,
-        jnp.zeros((1, stop_count), jnp.int32),
-        jnp.zeros((1, SAMPLER_WORDS), jnp.uint32),
+@dataclasses.dataclass(frozen=True)
+class Capacity:
+    """The size of a state."""
+
+    context: int
+    format: CacheFormat = CacheFormat()  # noqa: RUF009  (immutable)
+    stop_count: int = 1
+    slots: int = 1
+    pool_tokens: int = 0  # Of all slots together; at least one context.
+    prefixes: int = 2  # Texts that are remembered. One slot needs its last prompt, and that with the answer.
+
+    @property
+    def pages(self) -> int:
+        return -(-max(self.pool_tokens, self.context) // PAGE_TOKENS)
+
+
+def new_state(speculator: step.Speculator, capacity: Capacity) -> step.State:
+    count, context, format = (
+        capacity.slots,
+        capacity.context,
+        dataclasses.replace(capacity.format, pool_pages=capacity.pages),
     )
-    drafters = tuple(drafter.new_state(1, context, format) for drafter in speculator.drafters)
-    return step.State(texts, speculator.target.new_cache(1, context, format), drafters)
+    zeros = jnp.zeros(count, jnp.int32)
+    tokens, stop_ids = (jnp.zeros((count, size), jnp.int32) for size in (context, capacity.stop_count))
+    texts = Texts(tokens, zeros, zeros, stop_ids, jnp.zeros((count, SAMPLER_WORDS), jnp.uint32))
+    drafters = tuple(drafter.new_state(count, context, format) for drafter in speculator.drafters)
+    return step.State(texts, speculator.target.new_cache(count, context, format), drafters, zeros)
+
+
+def _integers(*shape: int, type: Any = jnp.int32) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, type)
 
 
 class Programs:
-    def __init__(
-        self, speculator: step.Speculator, context: int, stop_count: int, format: CacheFormat, device: jax.Device | None
-    ) -> None:
+    """Each takes the weights, the state and one argument from the host, and returns a result and the state."""
+
+    def __init__(self, speculator: step.Speculator, capacity: Capacity, device: jax.Device | None) -> None:
         weights, self._speculator = flatten(speculator)
-        self.weights = tuple(weights)
-        burst = (
-            1 if speculator.target.ops.tile else min(_LONGEST_BURST, max(1, int(_BURST_BYTES / byte_count(weights))))
-        )
-        # Each takes the modules, the state, one array from the host (spans or plans) and a static size.
-        self._functions: dict[str, Callable[..., tuple[Any, step.State]]] = {
-            "prefill": step.prefill,
-            "score": step.score,
-            "round": functools.partial(step.run_burst, most=burst),
-            "propose": lambda *arguments: step.propose(*arguments)[::2],
-        }
-        self._drafter_count = len(speculator.drafters)
+        self.weights, ops = tuple(weights), speculator.target.ops
+        self._burst = 1 if ops.tile else min(LONGEST_BURST, max(1, int(_BURST_BYTES / byte_count(weights))))
+        self._layout, self._device = capacity, device
+        self._drafters, self._vocabulary = len(speculator.drafters), speculator.target.vocabulary_size
         self._placement = {"out_shardings": jax.sharding.SingleDeviceSharding(device)} if device else {}
-        self.new_state = jax.jit(lambda: new_state(speculator, context, stop_count, format), **self._placement)  # type: ignore[call-overload]
+        self.new_state = jax.jit(lambda: new_state(speculator, capacity), **self._placement)  # type: ignore[call-overload]
         self.state_shapes: step.State = self.new_state.eval_shape()
+        self.own_shapes = jax.eval_shape(slots.read_own, self.state_shapes, _integers())
         self._compiled: dict[tuple[str, int], concurrent.futures.Future[Program]] = {}
 
+    def put(self, tree: Any) -> Any:
+        """Values from the host, as a part of the state."""
+        return jax.device_put(tree, self._device, may_alias=False)
+
+    def fetch(self, part: jax.Array) -> np.ndarray:
+        return np.asarray(part)
+
     def lower(self, name: str, size: int, platform: str | None = None) -> jax.stages.Lowered:
-        def program(weights: tuple[jax.Array, ...], state: step.State, argument: jax.Array) -> tuple[Any, step.State]:
-            return self._functions[name](self._speculator(weights), state, argument, size)
+        function, argument = self._definition(name, size)
+
+        def program(weights: tuple[jax.Array, ...], state: step.State, argument: Any) -> tuple[Any, step.State]:
+            return function(lambda: self._speculator(weights), state, argument)
 
         program.__name__ = name
-        plans = jax.ShapeDtypeStruct((self._drafter_count, Plan.size(size)), jnp.float32)
-        argument = _SPANS if name in ("prefill", "score") else plans
         traced = jax.jit(program, donate_argnums=1, **self._placement).trace(self.weights, self.state_shapes, argument)  # type: ignore[call-overload]
         return traced.lower(lowering_platforms=(platform,) if platform else None)
 
@@ -77,6 +97,30 @@ class Programs:
 
     def get(self, name: str, size: int) -> Program:
         return self.start(name, size).result()
+
+    def _definition(self, name: str, size: int) -> tuple[Callable[..., tuple[Any, step.State]], Any]:
+        """A program's function, and the shapes of its argument. `size` is its static width or draft length."""
+        count, index, spans = self._layout.slots, _integers(), _integers(1, 3)
+        plans = jax.ShapeDtypeStruct((self._drafters, Plan.size(size)), jnp.float32)
+        allowed = _integers(count * (size + 1), -(-self._vocabulary // 32), type=jnp.uint32)
+        passes: dict[str, tuple[Callable[..., Any], Any]] = {
+            "prefill": (step.prefill, spans),
+            "score": (step.score, spans),
+            "round": (functools.partial(step.run_burst, most=self._burst), plans),
+            "propose": (step.offer, plans),
+            "verify": (step.verify_offer, (_integers(count, size), _integers(count), allowed)),
+        }
+        if name in passes:
+            function, argument = passes[name]
+            return lambda modules, state, given: function(modules(), state, given, size), argument
+        page = jax.eval_shape(slots.read_page, self.state_shapes, index)
+        copies: dict[str, tuple[Callable[..., Any], Any]] = {
+            "save": (lambda _, state, slot: (slots.read_own(state, slot), state), index),
+            "restore": (lambda _, state, given: ([], slots.write_own(state, *given)), (index, self.own_shapes)),
+            "read_page": (lambda _, state, number: (slots.read_page(state, number), state), index),
+            "write_page": (lambda _, state, given: ([], slots.write_page(state, *given)), (index, page)),
+        }
+        return copies[name]
 
 
 @functools.cache

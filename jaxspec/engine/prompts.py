@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxspec.engine.options import Request
 from jaxspec.models.errors import InputError
 from jaxspec.text.formats import ChatFormat
 from jaxspec.text.reply import REASONING_LEVELS
@@ -14,15 +15,9 @@ from jaxspec.text.tokenizer import Tokenizer
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 
-def encode_prompt(
-    tokenizer: Tokenizer,
-    prompt: Prompt,
-    system: str | None,
-    raw: bool,
-    tools: Sequence[dict[str, Any]] | None,
-    reasoning: str | None,
-) -> tuple[Sequence[int], ChatFormat | None]:
+def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, request: Request) -> tuple[Sequence[int], ChatFormat | None]:
     """The prompt's ids, and the format of the output; none where the chat template was not used."""
+    system, raw, reasoning, tools = request.system, request.raw, request.reasoning, request.constraint.tools
     if not isinstance(prompt, str | list | tuple | np.ndarray) or not len(prompt):
         raise InputError(
             "The prompt is empty, or of an unknown kind. Give text, a list of messages or a list of token ids."
@@ -37,7 +32,9 @@ def encode_prompt(
     messages: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     if not raw:
         messages = [{"role": "system", "content": system}] * (system is not None) + messages
-        return tokenizer.encode_chat(messages, tools, reasoning), tokenizer.chat_format(bool(tools))
+        return tokenizer.encode_chat(messages, tools, reasoning, request.template_variables), tokenizer.chat_format(
+            bool(tools)
+        )
     text = messages[0].get("content") if isinstance(messages[0], Mapping) else None
     if len(messages) > 1 or system is not None or not isinstance(text, str):
         raise InputError(

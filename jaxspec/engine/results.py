@@ -61,6 +61,8 @@ class Chunk:
     result: Result | None = None
     reasoning: str = ""
     tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)
+    # On request, for each token: its id and log-probability, and then those of the likeliest tokens.
+    logprobs: list[list[tuple[int, float]]] = dataclasses.field(default_factory=list)
 
 
 def peak_memory_mb() -> float:

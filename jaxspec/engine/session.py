@@ -1,108 +1,155 @@
-"""One slot of device state, and the host's record of which tokens its cache holds."""
+"""The state on the device, and the host's record of which text each slot and page holds."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.drafters.interface import Texts
 from jaxspec.engine.messages import Report
-from jaxspec.engine.programs import Programs
+from jaxspec.engine.options import MAX_DRAFT_TOKENS
+from jaxspec.engine.prefixes import Prefix, Prefixes
+from jaxspec.engine.programs import LONGEST_BURST, Capacity, Programs
+from jaxspec.engine.slots import with_tables
 from jaxspec.engine.step import Speculator, State
-from jaxspec.models.cache import WIDEST_PASS, Cache, Snapshot
-from jaxspec.models.ops.interface import CacheFormat, sampler_row
+from jaxspec.models.cache import WIDEST_PASS, Cache
+from jaxspec.models.ops.interface import PAGE_TOKENS, sampler_row
 
-GREEDY = sampler_row(temperature=0, top_p=1, min_p=0, repeat_penalty=1, top_k=0, seed=0)
+GREEDY = sampler_row()
+# Positions that the device may write before the host hears of them: a burst of rounds, and a drafter's guesses.
+_AHEAD = (LONGEST_BURST + 1) * (MAX_DRAFT_TOKENS + 1)
+_WORTH_A_BRANCH = 64
 
 
-_copy = jax.jit(lambda snapshot: jax.tree.map(jnp.copy, snapshot))
+def _pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
 
 
-def _reaches(snapshot: Snapshot, position: int) -> bool:
-    """Whether a pass may start there. The device is asked, since it may have run a round that was never collected."""
-    floors = jax.device_get([part.floor for part in snapshot if part is not None])
-    return all(floor[0] <= position for floor in floors)
+@dataclasses.dataclass
+class _Slot:
+    tokens: list[int]
+    end: int
+    sampler: np.ndarray
+    stop_ids: Collection[int]
+    most_drafts: int
+    cached: int = 0  # How many of the tokens the target has read.
+    pages: list[int] = dataclasses.field(default_factory=list)
+    branch: int = 0  # Where the text leaves an earlier one that could not be resumed. The next such text can be.
+    in_rounds: bool = False
 
 
 class Session:
-    def __init__(
-        self, speculator: Speculator, context: int, stop_count: int, format: CacheFormat, device: jax.Device
-    ) -> None:
-        self.context = context
-        self.programs = Programs(speculator, context, stop_count, format, device)
+    """Only a round may be started while another's result is still to be collected."""
+
+    def __init__(self, speculator: Speculator, capacity: Capacity, device: jax.Device) -> None:
+        self.capacity, self.context = capacity, capacity.context
+        self.programs = Programs(speculator, capacity, device)
         # Where dead rows are computed too, a CPU is better off with little padding.
-        self.chunk = min(context, 64 if speculator.target.ops.tile and device.platform == "cpu" else WIDEST_PASS)
+        self.chunk = min(self.context, 64 if speculator.target.ops.tile and device.platform == "cpu" else WIDEST_PASS)
         self.runs_ahead = device.platform != "cpu"
-        # What a head keeps for a position depends on the next token too, so the last shared one is read again.
-        self._read_again = int(bool(speculator.taps))
-        self._device, self._stop_count = device, stop_count
+        self.prefixes = Prefixes(capacity.pages, capacity.prefixes, looks_ahead=bool(speculator.taps))
         self._state: State | None = None
-        self._tokens: list[int] = []
-        self._cached = 0  # How many of `_tokens` the target has read.
-        # Rings and recurrent states can go back only a little, so they are also kept as the last prompt left them.
-        self._saved: Snapshot | None = None
-        self._saved_length = 0  # How many of `_tokens` that copy agrees with.
+        self._slots: dict[int, _Slot] = {}
+        self._texts_changed = self._pages_changed = True
 
     def allocate(self) -> State:
         if self._state is None:
-            self._state, self._cached = self.programs.new_state(), 0
-            self._save()  # So that no request waits for the copy to compile.
+            self.forget()
+            self._state = self.programs.new_state()
         return self._state
 
     def forget(self) -> None:
-        self._cached = 0
+        self._slots = {}
+        self.prefixes.clear()
 
     def change_cache(self, change: Callable[[Cache], Cache]) -> None:
         state = self.allocate()
-        self._state, self._cached = state._replace(cache=change(state.cache)), 0
+        self._state = state._replace(cache=change(state.cache))
 
-    def call(self, name: str, size: int, argument: np.ndarray) -> Any:
+    def call(self, name: str, size: int, argument: Any) -> Any:
         """Runs a program on the state, and returns its result, which may still be on its way."""
         program = self.programs.get(name, size)
+        if name in ("round", "propose"):
+            self._map_pages()
         # The call consumes the state. If an interrupt loses its result, the next request starts afresh.
         state, self._state = self._state, None
         assert state is not None
-        result, self._state = program(self.programs.weights, state, argument)
+        result, self._state = program(self.programs.weights, self._up_to_date(state), argument)
         return result
 
     def begin(
-        self, tokens: Sequence[int], end: int, sampler: np.ndarray = GREEDY, stop_ids: Collection[int] = ()
+        self,
+        tokens: Sequence[int],
+        end: int,
+        sampler: np.ndarray = GREEDY,
+        stop_ids: Collection[int] = (),
+        most_drafts: int = MAX_DRAFT_TOKENS,
+        slot: int = 0,
     ) -> int:
         """Makes `tokens` the slot's text, to be continued up to length `end`. Returns how many are cached."""
-        state = self.allocate()
-        # The last token is read again, for its logits.
-        limit = min(self._cached + self._read_again, len(self._tokens), len(tokens) - 1)
-        differences = np.flatnonzero(np.array(self._tokens[:limit]) != np.array(tokens[:limit]))
-        self._cached = max(0, (int(differences[0]) if len(differences) else limit) - self._read_again)
-        state = self._rewind(state)
-        self._tokens = list(tokens)
-        padded = np.zeros((1, self.context), np.int32)
-        padded[0, : len(tokens)] = tokens
-        stops = np.array([[*stop_ids, *[-1] * (self._stop_count - len(stop_ids))]], np.int32)
-        texts = Texts(padded, np.array([len(tokens)], np.int32), np.array([end], np.int32), stops, sampler[None])  # type: ignore[arg-type]
-        self._state = state._replace(texts=jax.device_put(texts, self._device, may_alias=False))
-        return self._cached
+        self.allocate()
+        self.release(slot)
+        prefix, cached, shared = self.prefixes.longest(np.array(tokens))
+        text = _Slot(list(tokens), end, sampler, stop_ids, most_drafts, cached)
+        text.branch = shared if shared - cached >= _WORTH_A_BRANCH else 0
+        whole, open_page = cached // PAGE_TOKENS, None
+        if prefix:
+            text.pages = prefix.pages[:whole].tolist()
+            if cached % PAGE_TOKENS:  # Whole pages are shared. The one that is still to be written is copied.
+                open_page = self.call("read_page", 0, np.int32(prefix.pages[whole]))
+        self._slots[slot], self._texts_changed, self._pages_changed = text, True, True
+        self._map_pages()
+        if prefix and prefix.own:
+            self.call("restore", 0, (np.int32(slot), prefix.own))
+        if open_page:
+            self.call("write_page", 0, (np.int32(text.pages[whole]), open_page))
+        return cached
 
-    def read_prompt(self, stop: int) -> int:
-        """Reads the text up to `stop`, in chunks. At the text's end that gives its next token."""
-        for start in range(self._cached, stop, self.chunk) or [stop]:
-            count = min(self.chunk, stop - start)
-            token = self.call("prefill", self.chunk, np.array([[0, start, count]], np.int32))
-            self._cached = start + count
-        token = int(np.asarray(token)[0])
-        if stop == len(self._tokens):
-            self._tokens.append(token)
-        self._save()
-        return token
+    def read_chunk(self, stop: int, most: int, slot: int = 0) -> list[int] | None:
+        """Reads more of the text, up to `stop`. Once there, it returns the next token if that is the text's end."""
+        text = self._slots[slot]
+        goal = min(stop, text.branch) if text.branch > text.cached else stop
+        count = min(self.chunk, most, goal - text.cached)
+        sampled = self.call("prefill", self.chunk, np.array([[slot, text.cached, count]], np.int32))
+        text.cached += count
+        if text.cached < stop:
+            if text.cached == text.branch:
+                self._keep(slot)
+            return None
+        new = np.asarray(sampled).tolist() if stop == len(text.tokens) else []
+        text.tokens += new
+        text.in_rounds = self._texts_changed = True
+        self._keep(slot)
+        return new
 
-    def collect(self, k: int, result: jax.Array) -> Report:
-        """Waits for a round that `call` has started. Rounds are collected in order."""
-        report = Report.unpack(np.asarray(result)[0].tolist(), k)
-        self._tokens += report.tokens
-        self._cached = len(self._tokens) - 1
-        return report
+    def read_prompt(self, stop: int) -> list[int]:
+        """All chunks of the first slot."""
+        while (new := self.read_chunk(stop, self.chunk)) is None:
+            pass
+        return new
+
+    def collect(self, k: int, fields: np.ndarray) -> dict[int, Report]:
+        """Notes a round's result, and returns a report for each slot in it. Rounds are collected in order."""
+        reports = {slot: Report.unpack(row, k) for slot, row in enumerate(fields.tolist()) if row[0]}
+        for slot, report in reports.items():
+            text = self._slots[slot]
+            text.tokens += report.tokens
+            text.cached = len(text.tokens) - 1
+        return reports
+
+    def release(self, slot: int) -> None:
+        """Empties the slot. Its text stays among the prefixes."""
+        if slot in self._slots:
+            self._keep(slot)
+            del self._slots[slot]
+            self._texts_changed = True
+
+    def has_room(self, *more_tokens: int) -> bool:
+        """Whether the pool holds the next rounds of every slot, and of new texts with these lengths."""
+        new = sum(_pages_for(min(length + 2 * _AHEAD, self.context)) for length in more_tokens)
+        return new + sum(map(self._wanted_pages, self._slots.values())) <= self.capacity.pages
 
     def logits(self, tokens: Sequence[int], width: int) -> np.ndarray:
         self.forget()
@@ -112,20 +159,44 @@ class Session:
             [np.asarray(self.call("score", width, np.array([span], np.int32)))[: span[2]] for span in spans]
         )
 
-    def _save(self) -> None:
-        snapshot = self.allocate().cache.snapshot()
-        if any(snapshot):
-            self._saved = None  # Freed first, so that there are never two.
-            self._saved, self._saved_length = _copy(snapshot), self._cached
+    def _keep(self, slot: int) -> None:
+        text = self._slots[slot]
+        if not text.cached:
+            return
+        floors = [part.floor for part in self.allocate().cache.snapshot() if part]
+        floor = max((int(self.programs.fetch(each)[slot]) for each in floors), default=0)
+        pages = np.array(text.pages[: _pages_for(text.cached)])
+        prefix = Prefix(np.array(text.tokens[: text.cached + 1]), text.cached, floor, pages)
+        self.prefixes.make_room_for(prefix)
+        own = self.call("save", 0, np.int32(slot)) if self.programs.own_shapes else None
+        self.prefixes.keep(dataclasses.replace(prefix, own=own))
 
-    def _rewind(self, state: State) -> State:
-        """Lowers `_cached` to where the live cache, or else the saved one, can continue."""
-        self._saved_length = min(self._saved_length, self._cached)
-        if self._cached == 0 or _reaches(state.cache.snapshot(), self._cached):
-            return state
-        saved, self._saved, self._cached = self._saved, None, 0
-        if saved is None or not _reaches(saved, self._saved_length):
-            return state
-        self._state = state = state._replace(cache=state.cache.restore(saved))
-        self._cached = self._saved_length
+    def _wanted_pages(self, text: _Slot) -> int:
+        return _pages_for(min(len(text.tokens) + _AHEAD, text.end + MAX_DRAFT_TOKENS, self.context))
+
+    def _map_pages(self) -> None:
+        for text in self._slots.values():
+            if (missing := self._wanted_pages(text) - len(text.pages)) > 0:
+                text.pages += self.prefixes.free_pages(missing, (each.pages for each in self._slots.values()))
+                self._pages_changed = True
+
+    def _up_to_date(self, state: State) -> State:
+        capacity, put = self.capacity, self.programs.put
+        if self._pages_changed:
+            table = np.zeros((capacity.slots, _pages_for(self.context)), np.int32)
+            for slot, text in self._slots.items():
+                table[slot, : len(text.pages)] = text.pages
+            state = with_tables(state, lambda columns: put(table[:, :columns]))
+        if self._texts_changed:
+            shapes = self.programs.state_shapes
+            texts = Texts(*(np.zeros(part.shape, part.dtype) for part in shapes.texts))  # type: ignore[arg-type]
+            allowance = np.zeros(capacity.slots, np.int32)
+            for slot, text in self._slots.items():
+                stops = [*text.stop_ids, *[-1] * (capacity.stop_count - len(text.stop_ids))]
+                row = text.tokens, [len(text.tokens)], [text.end * text.in_rounds], stops, text.sampler
+                for part, values in zip(texts, row, strict=True):
+                    np.reshape(part, (capacity.slots, -1))[slot, : len(values)] = values
+                allowance[slot] = text.most_drafts
+            state = state._replace(texts=put(texts), allowance=put(allowance))
+        self._texts_changed = self._pages_changed = False
         return state

@@ -1,9 +1,12 @@
 """Models and drafters as the user named them: checked by their headers first, and read only then."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import jax
 
 from jaxspec.drafters.eagle3 import build_eagle3
 from jaxspec.drafters.eagle3_dialects import read_config
@@ -17,6 +20,7 @@ from jaxspec.engine.trained_heads import trained_head
 from jaxspec.models.checkpoints import Checkpoint, has_mtp, is_head, open_checkpoint
 from jaxspec.models.errors import InputError, notices
 from jaxspec.models.loading import build_target
+from jaxspec.models.modules import weight_bytes
 from jaxspec.models.ops.interface import Ops
 from jaxspec.models.qwen3_5 import Qwen3_5
 from jaxspec.models.target import Target
@@ -130,3 +134,23 @@ class DraftOpener:
             source.file_bytes,
             f"reads the inputs of layers {','.join(map(str, config.taps))} ({config.taps_origin})",
         )
+
+
+@dataclasses.dataclass
+class LoadedModel:
+    """What engines with different drafters share. The target has only shapes until the first engine reads it."""
+
+    source: ModelSource
+    target: Target
+    tokenizer: Tokenizer
+    options: ModelOptions
+    device: jax.Device
+    is_read: bool = False
+
+    @functools.cached_property
+    def weight_bytes(self) -> int:
+        return weight_bytes(self.target)
+
+    @property
+    def drafts(self) -> DraftOpener:
+        return DraftOpener(self.source, self.target, self.tokenizer, self.options)

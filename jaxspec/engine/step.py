@@ -12,7 +12,7 @@ from jaxspec.drafters.interface import Budget, Draft, Drafter, DrafterState, Pas
 from jaxspec.engine.messages import Plan, Report
 from jaxspec.models.cache import Cache
 from jaxspec.models.layers.linear import ModuleList
-from jaxspec.models.ops.interface import Rows
+from jaxspec.models.ops.interface import Allowed, Rows
 from jaxspec.models.passes import run_round
 from jaxspec.models.target import Stream, Target
 
@@ -32,6 +32,7 @@ class State(NamedTuple):
     texts: Texts
     cache: Cache
     drafters: tuple[DrafterState, ...]
+    allowance: Int[Array, " slots"]  # The most drafts a round.
 
 
 def propose(
@@ -39,7 +40,8 @@ def propose(
 ) -> tuple[Draft, list[Draft], State]:
     """The draft that is best worth verifying, cut to its most profitable length; and each drafter's own."""
     texts = state.texts
-    room = jnp.clip(texts.end - texts.length - 1, 0, k)  # The target always adds one token of its own.
+    # The target always adds one token of its own.
+    room = jnp.clip(texts.end - texts.length - 1, 0, jnp.minimum(state.allowance, k))
     best = Draft(jnp.zeros((len(room), k), jnp.int32), jnp.zeros_like(room), jnp.zeros((len(room), k)))
     if k == 0:
         return best, [], state
@@ -74,22 +76,23 @@ def propose(
 
 
 def verify(
-    speculator: Speculator, state: State, draft: Draft
-) -> tuple[Int[Array, "slots k+1"], Int[Array, " slots"], State]:
-    """One target pass over the last token and the drafts. Returns each row's sample, and how many the text gained."""
+    speculator: Speculator, state: State, draft: Draft, allowed: Allowed | None = None
+) -> tuple[Int[Array, "slots fields"], Float[Array, "rows vocabulary"], State]:
+    """One target pass over the last token and the drafts. Returns a report without proposals, and the logits."""
     target, k = speculator.target, draft.tokens.shape[1]
     slots, length = state.texts.slots, state.texts.length
     texts = state.texts.write(Rows.of(slots, length, draft.count, k), draft.tokens) if k else state.texts
     rows = Rows.of(slots, length - 1, jnp.where(length < texts.end, draft.count + 1, 0), k + 1)
     logits, taps, cache = run_round(target, texts.read(rows), rows, state.cache, speculator.taps)
-    sampled = target.ops.sample(logits, rows, texts.tokens, texts.sampler)[0].reshape(-1, k + 1)
+    sampled = target.ops.sample(logits, rows, texts.tokens, texts.sampler, allowed)[0].reshape(-1, k + 1)
 
     # A row counts only if each row before it sampled the very token that was drafted, and no end token.
     confirmed = jnp.pad(sampled[:, :k] == draft.tokens, ((0, 0), (0, 1))) & ~_ends(texts, slots, sampled)
     gained = jnp.minimum(jnp.argmin(confirmed, axis=1) + 1, rows.count)
     kept = Rows.of(slots, length - 1, gained, k + 1)
     texts = _extend(texts, Rows.of(slots, length, gained, k + 1), sampled)
-    return sampled, gained, _commit(speculator, State(texts, cache, state.drafters), kept, taps, is_prompt=False)
+    state = _commit(speculator, state._replace(texts=texts, cache=cache), kept, taps, is_prompt=False)
+    return Report.pack(sampled, gained, draft.count), logits, state
 
 
 def run(
@@ -97,8 +100,26 @@ def run(
 ) -> tuple[Int[Array, "slots fields"], State]:
     """One whole round. With k = 0 it is plain decoding."""
     draft, drafts, state = propose(speculator, state, plans, k)
-    sampled, gained, state = verify(speculator, state, draft)
-    return Report.pack(sampled, gained, draft.count, drafts), state
+    report, _, state = verify(speculator, state, draft)
+    return Report.with_proposals(report, drafts), state
+
+
+def offer(
+    speculator: Speculator, state: State, plans: Float[Array, "drafters terms"], k: int
+) -> tuple[Int[Array, "slots fields"], State]:
+    """The first half of a round that the host guides. Its report has the draft as its tokens."""
+    draft, drafts, state = propose(speculator, state, plans, k)
+    report = Report.pack(jnp.pad(draft.tokens, ((0, 0), (0, 1))), draft.count, draft.count)
+    return Report.with_proposals(report, drafts), state
+
+
+def verify_offer(
+    speculator: Speculator, state: State, offered: tuple[Int[Array, "slots k"], Int[Array, " slots"], Allowed], k: int
+) -> tuple[tuple[Int[Array, "slots fields"], Float[Array, "rows vocabulary"]], State]:
+    """The second half, on the drafts and masks that the host has settled."""
+    tokens, count, allowed = offered
+    report, logits, state = verify(speculator, state, Draft(tokens, count, jnp.ones(tokens.shape)), allowed)
+    return (report, logits), state
 
 
 def run_burst(
@@ -134,7 +155,7 @@ def prefill(
     logits = target.logits(x[rows.last], last)
     sampled = target.ops.sample(logits, last, texts.tokens, texts.sampler)[0]
     texts = _extend(texts, Rows.of(rows.slot, stop, last.count, 1), sampled[:, None])
-    return sampled, _commit(speculator, State(texts, cache, state.drafters), rows, taps, is_prompt=True)
+    return sampled, _commit(speculator, state._replace(texts=texts, cache=cache), rows, taps, is_prompt=True)
 
 
 def score(
@@ -167,4 +188,4 @@ def _commit(speculator: Speculator, state: State, kept: Rows, taps: tuple[Stream
 
     drafters = tuple(map(observe, speculator.drafters, state.drafters))
     # A prompt's end stays open, since the next turn's chat template may spell it differently.
-    return State(state.texts, state.cache if is_prompt else state.cache.commit(kept), drafters)
+    return state._replace(cache=state.cache if is_prompt else state.cache.commit(kept), drafters=drafters)

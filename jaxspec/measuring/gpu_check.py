@@ -15,9 +15,9 @@ import numpy as np
 
 from jaxspec.drafters.small_model import ModelDrafter
 from jaxspec.engine import memory
-from jaxspec.engine.engine import Engine, LoadedModel
+from jaxspec.engine.engine import Engine
 from jaxspec.engine.options import ModelOptions
-from jaxspec.engine.sources import ModelSource
+from jaxspec.engine.sources import LoadedModel, ModelSource
 from jaxspec.measuring.op_timing import FWHT_SIZES, copy_bandwidth, fwht_times, pass_timer
 from jaxspec.measuring.random_models import LLAMA_8B, Shape, random_llama
 from jaxspec.measuring.steps_command import medians

@@ -13,8 +13,8 @@ from jaxspec.drafters.interface import Drafter
 from jaxspec.drafters.published import published_heads
 from jaxspec.drafters.small_model import ModelDrafter
 from jaxspec.engine.costs import Costs
-from jaxspec.engine.engine import Engine, LoadedModel
-from jaxspec.engine.sources import DraftSource
+from jaxspec.engine.engine import Engine
+from jaxspec.engine.sources import DraftSource, LoadedModel
 from jaxspec.engine.trained_heads import trained_head
 from jaxspec.measuring.comparison import BASELINE, run_trials, summarise, warm_up
 from jaxspec.measuring.energy import EnergyMeter
@@ -70,7 +70,7 @@ def try_drafts(model: LoadedModel, drafts: list[str], requests: list[Request], m
         trials = list(run_trials(engines, requests, len(requests), sampling, EnergyMeter([])))
     fixed, automatic = summarise(trials, _FIXED), summarise(trials, "auto")
     survival, rounds = _survival([trial["runs"][_FIXED]["stats"] for trial in trials])
-    costs = chosen._costs()
+    costs = chosen._runner.prepare().controller.costs
     assert costs
     speedups = _expected_speedups(survival, costs)
 

@@ -32,7 +32,8 @@ class PassTimer:
 
     def __init__(self, engine: Engine, depth: int = 64) -> None:
         require_range("depth", depth, 0, whole=True)
-        self._session, vocabulary_size = engine._take_session(max(depth + _MOST_ROWS, PREFILL_TOKENS + 1))
+        self._session = engine._take_session(max(depth + _MOST_ROWS, PREFILL_TOKENS + 1))
+        vocabulary_size = engine._model.target.vocabulary_size
         self._tokens = np.random.default_rng(0).integers(vocabulary_size, size=self._session.context).tolist()
         self._depth, self._filled = depth, False
 
@@ -41,6 +42,7 @@ class PassTimer:
         session = self._session
         session.programs.get("score", width)
         if not self._filled:
+            session.forget()  # Its pages then lie in order.
             session.begin(self._tokens[: self._depth + _MOST_ROWS], session.context)
             self._fill()
             self._filled = True

@@ -162,3 +162,4 @@ MINIMAX = CallSyntax(
 )
 LLAMA3 = CallSyntax("<|python_tag|>", None, _read_offered_objects, _ends_inside_string, opener_is_optional=True)
 MISTRAL = CallSyntax("[TOOL_CALLS]", None, _read_mistral, _ends_inside_string, separators=("[CALL_ID]", "[ARGS]"))
+GENERIC = CallSyntax("", None, _read_offered_objects, _ends_inside_string, opener_is_optional=True)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from jaxspec.text.calls import LLAMA3, MINIMAX, MISTRAL, QWEN_JSON, QWEN_XML, CallSyntax
+from jaxspec.text.calls import GENERIC, LLAMA3, MINIMAX, MISTRAL, QWEN_JSON, QWEN_XML, CallSyntax
 
 # The first row whose sign is in the template decides.
 _SIGNS = (
@@ -25,6 +25,7 @@ class ChatFormat:
     reasoning_tags: tuple[str, str] | None = None
     has_switch: bool = False  # the template reads enable_thinking
     has_levels: bool = False  # the template reads reasoning_effort
+    describes_tools: bool = False  # the template knows no tools, so they and their calls are written as text
 
     def reasoning_variables(self, level: str) -> tuple[dict[str, Any], str | None]:
         """The template's own variables for a `--reasoning` level, and why they fall short of it, if they do."""
@@ -40,7 +41,11 @@ class ChatFormat:
 
 def detect_format(template: str, added_tokens: Collection[str]) -> ChatFormat:
     if not template:
-        return ChatFormat()
+        return ChatFormat(calls=GENERIC, describes_tools=True)
     name, syntax = next(((name, syntax) for sign, name, syntax in _SIGNS if sign in template), ("plain", None))
     tags = next((pair for pair in _REASONING_TAGS if any(tag in template or tag in added_tokens for tag in pair)), None)
-    return ChatFormat(name, syntax, tags, "enable_thinking" in template, "reasoning_effort" in template)
+    is_generic = name == "plain" or "tools" not in template
+    if is_generic and name != "harmony":
+        name, syntax = "plain", GENERIC
+    switches = "enable_thinking" in template, "reasoning_effort" in template
+    return ChatFormat(name, syntax, tags, *switches, describes_tools=name == "plain")

@@ -1,6 +1,7 @@
 """Puts a chat's earlier reasoning and tool calls into the form that its template expects."""
 
 import collections
+import json
 from typing import Any
 
 from jaxspec.models.errors import InputError
@@ -10,6 +11,11 @@ from jaxspec.text.messages import Message
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MISTRAL_ID_LENGTH = 9
+_OFFER = """You can call these functions:
+{functions}
+
+To call one, reply with nothing but a JSON object: {{"name": "<function>", "arguments": {{...}}}}
+Once you have its result, or if you need no function, reply in plain text."""
 
 
 def for_template(messages: list[Message], format: ChatFormat) -> list[Message]:
@@ -18,6 +24,29 @@ def for_template(messages: list[Message], format: ChatFormat) -> list[Message]:
         for number, message in enumerate(messages, 1)
     ]
     return _with_mistral_ids(adapted) if format.name == "mistral" else adapted
+
+
+def with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
+    """For a template that knows no tools: they go in the system turn, calls become JSON, and results a user's turn."""
+    written: list[Message] = []
+    follows_result = False
+    for message in messages:
+        is_result = message["role"] in ("tool", "function", "ipython")
+        calls = message.get("tool_calls", ()) if message["role"] == "assistant" else ()
+        lines = [f"Result of the function: {message['content']}" if is_result else message["content"]]
+        lines += [json.dumps(call["function"], ensure_ascii=False) for call in calls]
+        text = "\n".join(filter(None, lines))
+        if is_result and follows_result:
+            written[-1]["content"] += f"\n{text}"
+        else:
+            kept = {key: value for key, value in message.items() if key != "tool_calls"}
+            written.append(kept | {"role": "user" if is_result else message["role"], "content": text})
+        follows_result = is_result
+    if not tools:
+        return written
+    functions = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
+    system = [written.pop(0)["content"]] if written[0]["role"] in ("system", "developer") else []
+    return [{"role": "system", "content": "\n\n".join([*system, _OFFER.format(functions=functions)])}, *written]
 
 
 def _assistant(message: Message, number: int, format: ChatFormat) -> Message:

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +29,13 @@ class Prompt:
     category: str | None
     line: int
     answer: Sequence[Message] = ()  # The data set's own, which is no part of the prompt.
+    fields: dict[str, Any] = field(default_factory=dict, compare=False)  # The whole record.
 
 
 def read_prompts(path: str | os.PathLike[str], skipped: list[tuple[int, str]] | None = None) -> list[Prompt]:
     """With `skipped`, a broken record's line and problem are added to that, and reading goes on."""
     path, prompts = Path(path), []
-    text = _read_text(path)
+    text = read_text(path)
     try:
         for line, record in split_records(text, path.suffix.lower()):
             try:
@@ -50,14 +51,14 @@ def read_prompts(path: str | os.PathLike[str], skipped: list[tuple[int, str]] | 
     return prompts
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     with open_binary(path) as file:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB. Use a part of it.")
     decoded = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
     if decoded is None or "\0" in (text := str(decoded)):
-        raise InputError(f"{path} is not a text file. Save the prompts in UTF-8, as JSON Lines, CSV or plain text.")
+        raise InputError(f"{path} is not a text file. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -65,10 +66,12 @@ def _prompt(record: Any, line: int) -> Prompt:
     if isinstance(record, InputError):
         raise record
     fields = _lowercase_keys(record) if isinstance(record, dict) else {"prompt": record}
+    if isinstance(fields.get("body"), dict):  # A line of OpenAI's batch files.
+        fields = _lowercase_keys(fields["body"])
     (messages, answer), category = _messages(fields), fields.get("category")
     stated = next((fields[key] for key in _ANSWER_KEYS if isinstance(fields.get(key), str)), None)
     answer = answer or [{"role": "assistant", "content": stated}] * bool(stated)
-    return Prompt(messages, _tools(fields), None if category in (None, "") else str(category), line, answer)
+    return Prompt(messages, _tools(fields), None if category in (None, "") else str(category), line, answer, fields)
 
 
 def _messages(fields: dict[str, Any]) -> tuple[list[Message], list[Message]]:

@@ -11,8 +11,6 @@ from jaxspec.text.parsers import HarmonyParser, Parser, TagParser
 from jaxspec.text.reply import Reply, ToolCall
 from jaxspec.text.tokenizer import Tokenizer
 
-_ENDING_TOKENS = 24  # enough of the prompt to show what it leaves open
-
 
 class TextStream:
     """Releases text once it is whole characters and cannot be the start of a marker or a stop string.
@@ -31,7 +29,7 @@ class TextStream:
         self._tokenizer = tokenizer
         self._output = _Output([stop] if isinstance(stop, str) else list(stop))
         self._parser = Parser(self._output)
-        ending = tokenizer.decode(prompt_ids[-_ENDING_TOKENS:]) if format else ""
+        ending = tokenizer.ending_of(prompt_ids) if format else ""
         if format and format.name == "harmony":
             self._parser = HarmonyParser(self._output, ending)
         elif format and (format.reasoning_tags or (format.calls and tools)):

@@ -1,6 +1,6 @@
 """Text to token ids and back, for any checkpoint."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,11 +12,12 @@ from jaxspec.text.control_guard import ControlGuard
 from jaxspec.text.folder_tokenizer import read_folder_vocabulary
 from jaxspec.text.formats import ChatFormat, detect_format
 from jaxspec.text.gguf_tokenizer import read_gguf_vocabulary
-from jaxspec.text.history import for_template
+from jaxspec.text.history import for_template, with_tools_as_text
 from jaxspec.text.messages import Message, checked_messages, checked_tools, require_shallow, require_unicode
 from jaxspec.text.spelling import Spelling
 from jaxspec.text.vocabulary import Vocabulary
 
+_ENDING_TOKENS = 24
 # A GGUF states one EOS, and many folders omit the end of a turn, so these added tokens are known by name.
 _ENDING_NAMES = (
     "<|endoftext|>",
@@ -62,20 +63,21 @@ class Tokenizer:
         messages: Sequence[Message],
         tools: Sequence[dict[str, Any]] | None = None,
         reasoning: str | None = None,
-        **template_kwargs: Any,
+        variables: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The prompt for the assistant's next turn. A control token's name inside a message stays text."""
-        require_shallow(template_kwargs)
-        tools = checked_tools(tools)
+        require_shallow(variables := dict(variables or {}))
+        tools, history = checked_tools(tools), checked_messages(messages)
         format = self.chat_format(bool(tools))
+        history = for_template(history, format)
+        if format.describes_tools:
+            history, tools = with_tools_as_text(history, tools), None
         chat = self._guard.mark(
             {"documents": None, "add_generation_prompt": True}
             | (self._reasoning_variables(format, reasoning) if reasoning else {})
-            | template_kwargs
-            | {"messages": for_template(checked_messages(messages), format), "tools": tools}
+            | variables
+            | {"messages": history, "tools": tools}
         )
-        if tools and "tools" not in self._template(True):
-            self._notice(f"The tools are left out: {self._name} has no chat template that shows them.")
         if self.has_chat_template:
             from jaxspec.text.chat_template import render_chat
 
@@ -83,6 +85,15 @@ class Tokenizer:
         else:
             text = "\n\n".join(message["content"] for message in chat["messages"])
         return self._encode(self._guard.backend_for(text), text, add_special_tokens=not self.has_chat_template)
+
+    def encode_as_text(self, text: str) -> list[int]:
+        """Token ids in which a special token's name stays text."""
+        marked = self._guard.mark(text)
+        return self._encode(self._guard.backend_for(marked), marked, add_special_tokens=False)
+
+    def ending_of(self, prompt: Sequence[int]) -> str:
+        """Enough of a prompt to show what it leaves open."""
+        return self.decode(prompt[-_ENDING_TOKENS:])
 
     def chat_format(self, with_tools: bool = False) -> ChatFormat:
         return detect_format(self._template(with_tools), self._added_ids)

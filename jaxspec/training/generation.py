@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxspec.engine.engine import LoadedModel
 from jaxspec.engine.memory import free_memory
+from jaxspec.engine.sources import LoadedModel
 from jaxspec.models.cache import Cache
 from jaxspec.models.modules import byte_count, flatten
 from jaxspec.models.ops.interface import SAMPLER_WORDS, CacheFormat, Rows, sampler_row
@@ -122,7 +122,9 @@ class Writer:
         limit = min(len(slot.states), len(job.tokens) - 1) * self._reuses_prefixes
         shared = next((at for at in range(limit) if slot.tokens[at] != job.tokens[at]), limit)
         slot.job, slot.tokens, slot.states = job, list(job.tokens), slot.states[:shared]
-        self._samplers[index] = sampler_row(temperature=job.temperature, min_p=0.02, seed=self._seed, choice=slot.number)
+        self._samplers[index] = sampler_row(
+            temperature=job.temperature, min_p=0.02, seed=self._seed, choice=slot.number
+        )
         for start in range(shared, len(job.tokens), _PROMPT_ROWS):
             piece = job.tokens[start : start + _PROMPT_ROWS]
             sampled, states = self._run(

@@ -114,7 +114,9 @@ def _record(prompt: Prompt, tokenizer: Tokenizer, keep_answer: bool, context: in
     if keep_answer:
         if not any(message.get("content") or message.get("tool_calls") for message in prompt.answer):
             raise InputError("It has no answer to keep.")
-        tokens = tokenizer.encode_chat([*prompt.messages, *prompt.answer], prompt.tools, add_generation_prompt=False)
+        tokens = tokenizer.encode_chat(
+            [*prompt.messages, *prompt.answer], prompt.tools, None, {"add_generation_prompt": False}
+        )
     if len(tokens) > context - (0 if keep_answer else _LEAST_ANSWER):
         raise InputError(f"Its {len(tokens):,} tokens are too long for --max-length, which is {context:,}.")
     return np.array(tokens, np.int32), len(_shared(tokens, question))

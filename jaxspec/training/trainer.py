@@ -14,10 +14,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxspec.drafters.eagle3_dialects import require_taps
-from jaxspec.engine.engine import Engine, LoadedModel
+from jaxspec.engine.engine import Engine
 from jaxspec.engine.loading import outline_model
 from jaxspec.engine.options import ModelOptions
 from jaxspec.engine.runtime import configure_jax
+from jaxspec.engine.sources import LoadedModel
 from jaxspec.engine.trained_heads import fingerprint, remember_head
 from jaxspec.measuring.comparison import BASELINE, Trial, run_trials, summarise, warm_up
 from jaxspec.measuring.energy import EnergyMeter

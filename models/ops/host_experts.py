@@ -12,7 +12,9 @@ from jaxspec.models.ops.native import NativeOps
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _native(fixed: tuple[Any, ...], x: Array, rows: Rows, scales: Any, logits: Array, experts: Experts, shared: Any) -> Array:
+def _native(
+    fixed: tuple[Any, ...], x: Array, rows: Rows, scales: Any, logits: Array, experts: Experts, shared: Any
+) -> Array:
     epsilon, centered, routing, activation = fixed
     y = NativeOps().experts(x, rows, Norm(*scales, epsilon, centered), logits, experts, routing, activation, shared)
     return jax.numpy.where(rows.live.reshape(-1, 1), y, 0)  # The other backends go on to compute with dead rows.

@@ -235,7 +235,9 @@ class NativeOps(Ops):
     def fwht(self, x: Array) -> Array:
         return _call("fwht", _floats(*x.shape), x.astype(jnp.float32)).astype(x.dtype)
 
-    def sample(self, logits: Array, rows: Rows, history: Array, settings: Array, allowed: Array | None = None) -> tuple[Array, Array]:
+    def sample(
+        self, logits: Array, rows: Rows, history: Array, settings: Array, allowed: Array | None = None
+    ) -> tuple[Array, Array]:
         results = (jax.ShapeDtypeStruct((rows.size,), jnp.int32), _floats(rows.size))
         return _call("sample", results, rows.spans, logits, history, settings, optional=(allowed,))
 

@@ -110,6 +110,8 @@ class PallasOps(PortableOps):
         return self._kernels.fwht(x, interpret=self.interpret)
 
     @functools.partial(jax.named_call, name="sample")
-    def sample(self, logits: Array, rows: Rows, history: Array, settings: Array, allowed: Array | None = None) -> tuple[Array, Array]:
+    def sample(
+        self, logits: Array, rows: Rows, history: Array, settings: Array, allowed: Array | None = None
+    ) -> tuple[Array, Array]:
         # A CUDA graph can hold the sampler's branch, and so spare a wait for the host, only if no loop is inside.
         return sampling.sample(logits, rows, history, settings, allowed, unroll=not self.interpret)

@@ -56,9 +56,9 @@ def test_warm_drafts_equal_cold_drafts(modelled):
 
 def test_drafter_cache_after_rounds_equals_a_fresh_prefill(modelled):
     def first_pages():
-        state = modelled._take_session(0)[0].allocate().drafters[0]
+        state = modelled._take_session().allocate().drafters[0]
         assert state.position[0] >= 4 * PAGE_TOKENS
-        return np.array(state.cache.pages.pool[:, :, :, :4])
+        return np.array(state.cache.pages.pool)[:, :, :, np.array(state.cache.pages.table)[0, :4]]
 
     result = cold(modelled, PROMPT, **SAMPLED | {"max_tokens": 80})
     assert result.stats.accepted < result.stats.drafted
@@ -85,7 +85,7 @@ def test_dispatching_a_round_ahead_changes_nothing(combined, monkeypatch):
     """As on an accelerator, where one round is always under way that the text may turn out not to need."""
     requests = [SAMPLED | {"stop": "e"}, SAMPLED | {"max_tokens": 7}, SAMPLED, SAMPLED | {"seed": 5}]
     expected = [outcome(cold(combined, PROMPT, **request)) for request in requests]
-    monkeypatch.setattr(combined._take_session(0)[0], "runs_ahead", True)
+    monkeypatch.setattr(combined._take_session(), "runs_ahead", True)
     assert [outcome(combined.generate(PROMPT, **request)) for request in requests] == expected
 
 
@@ -112,7 +112,7 @@ def test_interrupt_at_any_step_leaves_a_usable_engine(combined, monkeypatch, met
 
 def test_interrupt_that_loses_the_donated_state(combined, monkeypatch):
     expected = outcome(cold(combined, PROMPT, **SAMPLED))
-    programs = combined._take_session(0)[0].programs
+    programs = combined._take_session().programs
     real = programs.get
 
     def get(name, size):
@@ -155,7 +155,7 @@ def test_nothing_compiles_after_warm_up(plain, small_model):
 @pytest.mark.parametrize("backend", ["native", "xla"])
 def test_compiled_steps_update_the_caches_in_place(tiny_model, small_model, backend):
     engine = jaxspec.load(tiny_model, ["ngram", small_model], draft_tokens=4, backend=backend)
-    session, _ = engine._take_session(0)
+    session = engine._take_session()
     state = session.programs.state_shapes
     pools = jax.tree.leaves([state.cache.pages.pool, state.drafters[1].cache.pages.pool])
     shapes = "|".join(",".join(map(str, pool.shape)) for pool in pools)

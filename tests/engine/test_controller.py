@@ -9,7 +9,7 @@ import pytest
 
 import jaxspec
 from jaxspec.drafters.interface import CONFIDENCE_BINS
-from jaxspec.engine import engine as engine_module
+from jaxspec.engine import runner
 from jaxspec.engine.controller import Controller
 from jaxspec.engine.costs import Costs
 from jaxspec.engine.messages import Plan, Proposal, Report
@@ -94,9 +94,9 @@ def test_wide_rounds_are_kept_for_runs_of_full_acceptance():
 
 
 def test_always_wrong_drafter_rests_and_is_probed_again(plain, monkeypatch):
-    monkeypatch.setattr(engine_module, "known_costs", lambda *arguments: costs(reading=0.01))
+    monkeypatch.setattr(runner, "known_costs", lambda *arguments: costs(reading=0.01))
     reports, update = [], Controller.update
-    monkeypatch.setattr(Controller, "update", lambda self, report: (reports.append(report), update(self, report)))
+    monkeypatch.setattr(Controller, "update", lambda self, report, rows: reports.append(report) or update(self, report))
     stats = Rehearsal(plain, "auto").run(PROMPT, K, wrong_at=0, max_tokens=600, **SAMPLED).stats
     asked = [bool(report.proposals[0].tokens) for report in reports if report.proposals]
     assert stats.accepted == 0 and sum(report.drafted for report in reports[-500:]) < 25
@@ -104,7 +104,7 @@ def test_always_wrong_drafter_rests_and_is_probed_again(plain, monkeypatch):
 
 
 def test_length_rises_on_copied_text_and_falls_on_new_text(plain, monkeypatch):
-    monkeypatch.setattr(engine_module, "known_costs", lambda *arguments: costs(step=0.0))
+    monkeypatch.setattr(runner, "known_costs", lambda *arguments: costs(step=0.0))
     engine = plain.with_draft("ngram")
 
     def drafts_a_round(**sampling):

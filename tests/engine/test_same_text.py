@@ -123,7 +123,7 @@ def test_rounds_wider_than_the_usual_sixteen(plain):
 
 def scored(engine, ids, width):
     """Logits from passes of exactly `width` live rows. Each backend's 16-row program serves all that fit."""
-    session, _ = engine._take_session(len(ids))
+    session = engine._take_session(len(ids))
     session.forget()
     session.begin(ids, len(ids))
     spans = [(0, start, min(width, len(ids) - start)) for start in range(0, len(ids), width)]
@@ -146,7 +146,7 @@ def test_native_prefill_leaves_the_cache_that_decoding_would(pair_of):
     ids = np.random.default_rng(0).integers(384, size=300).tolist()
     engine = jaxspec.load(pair_of("mixed")[0], "none")
     expected = scored(engine, ids, 1)[-1]
-    session, _ = engine._take_session(len(ids))
+    session = engine._take_session(len(ids))
     session.begin(ids[::-1], len(ids))
     session.read_prompt(len(ids) - 1)  # Overwrites what decoding left.
     session.begin(ids, len(ids))

@@ -38,21 +38,21 @@ def test_same_text_with_accepted_and_rejected_drafts(llama, echo_head, backend):
 def head_cache(session):
     """The native pool's whole pages below the head's position."""
     state = jax.device_get(session.allocate().drafters[0])
-    return np.array(state.cache.pages.pool[:, :, :, : state.position[0] // PAGE_TOKENS])
+    return np.array(state.cache.pages.pool[:, :, :, state.cache.pages.table[0, : state.position[0] // PAGE_TOKENS]])
 
 
 @pytest.mark.parametrize("layers", [1, 2])
 def test_cache_equals_a_fresh_prefill_after_drafting_and_resting(exact, llama, tmp_path, layers):
     write_eagle3(tmp_path, llama, [2, 4, 5], layer={"num_hidden_layers": layers}, outputs=384)
-    session, fresh = (exact.with_draft(tmp_path, 4)._take_session(0)[0] for _ in range(2))
+    session, fresh = (exact.with_draft(tmp_path, 4)._take_session() for _ in range(2))
     hot = sampler_row(temperature=6, top_p=1, min_p=0, repeat_penalty=1, top_k=0, seed=1)
     session.begin(PROMPT, 1000, hot)
-    text, gains = [*PROMPT, session.read_prompt(len(PROMPT))], set()
+    text, gains = [*PROMPT, *session.read_prompt(len(PROMPT))], set()
     # The long rest overflows the backlog, and the short one needs more rows than a draft step has.
     for limit, rounds in [(4, 30), (0, 300), (4, 3), (0, 20), (4, 30)]:
         plan = Plan(limit, np.inf, 0, np.ones(CONFIDENCE_BINS), -np.ones(K), -np.arange(1, K + 1), once=True)
         for _ in range(rounds):
-            tokens = session.collect(K, np.asarray(session.call("round", K, plan.pack()[None]))[0]).tokens
+            tokens = session.collect(K, np.asarray(session.call("round", K, plan.pack()[None]))[0])[0].tokens
             text += tokens
             gains.add(len(tokens))
         fresh.forget()

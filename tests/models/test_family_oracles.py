@@ -12,11 +12,10 @@ import transformers
 import jaxspec
 from jaxspec.drafters.ngram import NgramDrafter
 from jaxspec.engine.memory import weight_bytes
-from jaxspec.engine.programs import Programs
+from jaxspec.engine.programs import Capacity, Programs
 from jaxspec.engine.step import Speculator
 from jaxspec.models.checkpoints import open_checkpoint
 from jaxspec.models.loading import build_target
-from jaxspec.models.ops.interface import CacheFormat
 from jaxspec.models.ops.selection import choose_ops
 from tests.support.checkpoints import relative_error
 from tests.support.families import FAMILIES, IDS, YARN, edit_tensors, transformers_logits, write_family
@@ -114,5 +113,5 @@ def test_published_sizes_build_and_lower_for_cuda(model, tmp_path):
     target = build_target(checkpoint, choose_ops("auto", "cuda"))
     assert len(target.blocks) == config["num_hidden_layers"]
     assert 1 <= weight_bytes(target) / sum(tensor.nbytes for tensor in checkpoint.tensors.values()) < 1.1
-    programs = Programs(Speculator(target, [NgramDrafter()]), 8192, 1, CacheFormat(), None)
+    programs = Programs(Speculator(target, [NgramDrafter()]), Capacity(8192), None)
     assert "func.func public @main" in programs.lower("round", 7, "cuda").as_text()

@@ -49,7 +49,7 @@ def test_ids_equal_transformers(request, name, messages):
 
 def test_template_helpers_equal_transformers(pieces, with_template):
     expected = reference_ids(pieces, CHAT, tools=TOOLS, chat_template=TEMPLATE_WITH_HELPERS, enable_thinking=False)
-    assert with_template(TEMPLATE_WITH_HELPERS).encode_chat(CHAT, TOOLS, enable_thinking=False) == expected
+    assert with_template(TEMPLATE_WITH_HELPERS).encode_chat(CHAT, TOOLS, None, {"enable_thinking": False}) == expected
 
 
 def test_control_names_in_a_message_stay_text(model, tokenizer):

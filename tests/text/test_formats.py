@@ -267,9 +267,16 @@ def test_reasoning_levels(caplog, name, level, ending, notice):
     assert [notice in message for message in caplog.messages] == [True] * bool(notice)
 
 
-def test_tools_that_the_template_ignores_get_a_notice(caplog):
-    AnySplit(FAMILIES["plain"]).encode_chat(QUESTION, TOOLS)
-    assert "tools are left out" in caplog.text
+def test_tools_that_the_template_ignores_are_written_as_text():
+    tokenizer = AnySplit(Family("{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}", (), "", Reply()))
+    results = [{"role": "tool", "content": text} for text in ("wet", "cold")]
+    chat = [{"role": "system", "content": "Be brief."}, *QUESTION, Reply("", "", [SHORT_CALL]).as_message(), *results]
+    text = tokenizer.decode(tokenizer.encode_chat(chat, TOOLS))
+    assert text.startswith("[system]Be brief.\n\nYou can call these functions:\n" + json.dumps(TOOLS[0]["function"]))
+    assert text.endswith(
+        '[user]Hi[assistant]{"name": "weather", "arguments": {}}'
+        "[user]Result of the function: wet\nResult of the function: cold"
+    )
 
 
 def test_history_takes_the_templates_form():

@@ -242,7 +242,9 @@ class PortableOps(Ops):
         return hadamard.fwht(x)
 
     @functools.partial(jax.named_call, name="sample")
-    def sample(self, logits: Array, rows: Rows, history: Array, settings: Array, allowed: Array | None = None) -> tuple[Array, Array]:
+    def sample(
+        self, logits: Array, rows: Rows, history: Array, settings: Array, allowed: Array | None = None
+    ) -> tuple[Array, Array]:
         return sampling.sample(logits, rows, history, settings, allowed)
 
     def matches(self, history: Array, length: Array, count: int, longest: int) -> tuple[Array, Array]:

@@ -21,7 +21,10 @@ class Blocks(NamedTuple):
 
 
 def route(
-    logits: Float[Array, "rows experts"], routing: Routing, bias: Float[Array, " experts"] | None, top_k: Callable[[Array, int], Array]
+    logits: Float[Array, "rows experts"],
+    routing: Routing,
+    bias: Float[Array, " experts"] | None,
+    top_k: Callable[[Array, int], Array],
 ) -> tuple[Int[Array, "rows chosen"], Float[Array, "rows chosen"]]:
     """Each row's experts, best first, and their weights."""
     mass = jax.nn.sigmoid(logits) if routing.sigmoid else jax.nn.softmax(logits)

@@ -43,7 +43,9 @@ def _adjust(logits: Array, history: Array, positions: Array, settings: Array) ->
     earlier = jnp.where(places <= positions[:, None], history, logits.shape[1])
     # One scatter gives both: whether a token is in the text, and how often it is in the answer.
     marks = jnp.stack([jnp.ones_like(earlier), places >= settings[:, 10:11].astype(jnp.int32)], axis=2)
-    in_text, in_answer = jnp.zeros((*logits.shape, 2), jnp.int32).at[lines, earlier].add(marks, mode="drop").transpose(2, 0, 1)
+    in_text, in_answer = (
+        jnp.zeros((*logits.shape, 2), jnp.int32).at[lines, earlier].add(marks, mode="drop").transpose(2, 0, 1)
+    )
     repeat, presence, frequency = (_floats(settings[:, at, None]) for at in (3, 8, 9))
     logits = jnp.where(in_text > 0, jnp.where(logits > 0, logits / repeat, logits * repeat), logits)
     logits = jnp.where(in_answer > 0, logits - (frequency * in_answer + presence), logits)

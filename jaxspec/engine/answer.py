@@ -1,0 +1,123 @@
+"""One answer in the making: its tokens so far, their text, and its figures."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxspec.engine.results import Chunk, Result, Stats, peak_memory_mb
+from jaxspec.text.reply import Reply
+from jaxspec.text.stream import TextStream
+
+if TYPE_CHECKING:
+    from jaxspec.text.guide import Guide
+
+
+def _by_position(counts: list[int]) -> tuple[int, ...]:
+    """In how many rounds there was a first, a second, ... draft."""
+    return tuple(sum(count > position for count in counts) for position in range(max(counts, default=0)))
+
+
+def _logprobs(logits: Float[np.ndarray, " vocabulary"], token: int, others: int) -> list[tuple[int, float]]:
+    shifted = logits - logits.max()
+    values = shifted - np.log(np.exp(shifted).sum(dtype=np.float64))
+    best = np.argpartition(-values, others)[:others]
+    return [(int(id), float(values[id])) for id in (token, *best[np.argsort(-values[best], kind="stable")])]
+
+
+@dataclasses.dataclass(eq=False)
+class Answer:
+    """Times are in seconds, by the clock of its batch."""
+
+    prompt: list[int]
+    max_tokens: int | None
+    sampler: np.ndarray
+    temperature: float
+    stop_ids: Collection[int]
+    most_drafts: int
+    stream: TextStream
+    guide: "Guide | None"
+    logprobs: int | None
+    facts: dict[str, Any]  # The fields of `Stats` that only the engine knows.
+    deliver: Callable[[Chunk | Exception], None] = lambda chunk: None
+    is_over: bool = False  # Any thread may set this, to give the answer up.
+
+    def __post_init__(self) -> None:
+        self.tokens: list[int] = []
+        self.end = 0
+        self.draft_ms = self.verify_ms = 0.0  # As the controller's costs apportion its rounds.
+        self._parts: list[Reply] = []
+        self._drafted: list[int] = []
+        self._accepted: list[int] = []
+        self._cached = 0
+        self._times: dict[str, float] = {}
+
+    @property
+    def is_guided(self) -> bool:
+        """Whether the host has a part in each round: to give masks, or to read logits."""
+        return self.guide is not None or self.logprobs is not None
+
+    def note_start(self, now: float, cached: int) -> None:
+        if "start" not in self._times:  # An answer that had to give way starts twice.
+            self._times["start"], self._cached = now, cached
+
+    def note_prompt_read(self, now: float) -> None:
+        self._times.setdefault("read", now)
+
+    def fail(self, error: Exception) -> None:
+        if not self.is_over:
+            self.is_over = True
+            self.deliver(error)
+
+    def add(self, gained: list[int], now: float, drafted: int | None = None, logits: np.ndarray | None = None) -> None:
+        """Takes a round's tokens, or with no `drafted` the prefill's, up to the one that completes a stop string."""
+        self._times.setdefault("first", now)
+        new = []
+        for token in gained:
+            if not self.stream.stopped:
+                new.append(token)
+                if token not in self.stop_ids:
+                    self.stream.push(token)
+        self.tokens += new
+        if drafted is not None:
+            self._drafted.append(drafted)
+            self._accepted.append(len(new) - 1)
+        logprobs = []
+        if self.logprobs is not None and logits is not None:
+            logprobs = [_logprobs(row, token, self.logprobs) for row, token in zip(logits, new, strict=False)]
+        stopped = self.stream.stopped or new[-1] in self.stop_ids
+        is_last = stopped or len(self.prompt) + len(self.tokens) >= self.end
+        self._parts.append(part := self.stream.finish() if is_last else self.stream.take())
+        result = None
+        if is_last:
+            reply, self.is_over = Reply.join(self._parts), True
+            reason: Any = "stop" if stopped else "length"
+            result = Result(reply.text, self.tokens, reason, self._stats(now), reply.reasoning, reply.tool_calls)
+        self.deliver(Chunk(part.text, new, len(new) - 1, result, part.reasoning, part.tool_calls, logprobs))
+
+    def _stats(self, now: float) -> Stats:
+        start, read, first = (self._times[name] for name in ("start", "read", "first"))
+        rounds, decode_ms = len(self._drafted), 1000 * (now - read)
+        decoded = rounds + sum(self._accepted)
+        draft_share = self.draft_ms / (self.draft_ms + self.verify_ms or 1)
+        return Stats(
+            prompt_tokens=len(self.prompt),
+            cached_tokens=self._cached,
+            generated_tokens=len(self.tokens),
+            rounds=rounds,
+            drafted=sum(self._drafted),
+            accepted=sum(self._accepted),
+            drafted_by_position=_by_position(self._drafted),
+            accepted_by_position=_by_position(self._accepted),
+            tokens_per_round=decoded / rounds if rounds else 1.0,
+            ttft_ms=1000 * (first - start),
+            prefill_tok_s=(len(self.prompt) - self._cached) / (read - start),
+            decode_tok_s=1000 * decoded / decode_ms if rounds else 0.0,
+            decode_ms=decode_ms,
+            draft_ms=decode_ms * draft_share,
+            verify_ms=decode_ms * (1 - draft_share),
+            peak_memory_mb=peak_memory_mb(),
+            **self.facts,
+        )

@@ -1,0 +1,80 @@
+"""Which parts of the state belong to one slot, and which are pages that slots share.
+
+A page holds the same positions for the target and for every drafter, so one table serves all their pools.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jaxtyping import Array, Int
+
+from jaxspec.engine.step import State
+from jaxspec.models.cache import Cache, Recurrent, Ring
+
+# A leaf's role is one of these, or else the axis along which it is divided among the slots.
+_POOL, _TABLE, _CONSTANT = -1, -2, -3
+_PAGE_AXIS = 3
+
+
+def _roles_in(part: Any) -> Any:
+    if not isinstance(part, Cache):
+        return 0
+
+    def every(tree: Any, role: int) -> Any:
+        return jax.tree.map(lambda leaf: role, tree)
+
+    def paged(pages: Any, pool: int, table: int) -> Any:
+        return dataclasses.replace(pages, pool=every(pages.pool, pool), table=table)
+
+    ring = part.ring and Ring(paged(part.ring.pages, _PAGE_AXIS, _CONSTANT), every(0, 0), part.ring.held)
+    recurrent = part.recurrent and Recurrent(every(part.recurrent.memory, 1), *every((0, 0), 0))
+    return Cache(paged(part.pages, _POOL, _TABLE), ring, recurrent)
+
+
+def _leaves(state: State) -> list[tuple[Any, int]]:
+    held = state.cache, state.drafters
+    roles = jax.tree.map(_roles_in, held, is_leaf=lambda part: isinstance(part, Cache))
+    return list(zip(jax.tree.leaves(held), jax.tree.leaves(roles), strict=True))
+
+
+def _changed(state: State, change: Callable[[Any, int], Any]) -> State:
+    leaves = [change(leaf, role) for leaf, role in _leaves(state)]
+    cache, drafters = jax.tree.unflatten(jax.tree.structure((state.cache, state.drafters)), leaves)
+    return state._replace(cache=cache, drafters=drafters)
+
+
+def with_tables(state: State, table_of: Callable[[int], Any]) -> State:
+    """`table_of` is given the columns of each table, since a drafter's context may be the shorter."""
+    return _changed(state, lambda leaf, role: table_of(leaf.shape[1]) if role == _TABLE else leaf)
+
+
+def read_own(state: State, slot: Int[Array, ""]) -> list[Array]:
+    """What later passes overwrite: rings, recurrent states, and all that a drafter keeps outside a cache."""
+    slots = len(state.allowance)
+    parts = [(leaf, leaf.shape[axis] // slots, axis) for leaf, axis in _leaves(state) if axis >= 0]
+    return [jax.lax.dynamic_slice_in_dim(leaf, slot * size, size, axis) for leaf, size, axis in parts]
+
+
+def write_own(state: State, slot: Int[Array, ""], own: list[Array]) -> State:
+    parts = iter(own)
+
+    def write(leaf: Array, axis: int) -> Array:
+        part = next(parts)
+        return jax.lax.dynamic_update_slice_in_dim(leaf, part, slot * part.shape[axis], axis)
+
+    return _changed(state, lambda leaf, role: write(leaf, role) if role >= 0 else leaf)
+
+
+def read_page(state: State, page: Int[Array, ""]) -> list[Array]:
+    return [jax.lax.dynamic_slice_in_dim(leaf, page, 1, _PAGE_AXIS) for leaf, role in _leaves(state) if role == _POOL]
+
+
+def write_page(state: State, page: Int[Array, ""], contents: list[Array]) -> State:
+    parts = iter(contents)
+
+    def write(leaf: Array) -> Array:
+        return jax.lax.dynamic_update_slice_in_dim(leaf, next(parts), page, _PAGE_AXIS)
+
+    return _changed(state, lambda leaf, role: write(leaf) if role == _POOL else leaf)

@@ -1,0 +1,65 @@
+"""A real `jaxspec serve` on loopback."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+
+import openai
+
+LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class Server:
+    def __init__(self, process, log, url):
+        self.process, self._log, self.url = process, log, url
+        self.client = self.client_with("secret")
+
+    def client_with(self, key):
+        http = openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=http)
+
+    @property
+    def log(self):
+        with open(self._log.name) as file:
+            return file.read()
+
+    def fetch(self, path, data=None, **headers):
+        """The status, the headers and the body."""
+        request = urllib.request.Request(self.url + path, data, {"Authorization": "Bearer secret", **headers})
+        try:
+            response = LOOPBACK.open(request)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return response.status, response.headers, response.read().decode()
+
+    def metric(self, name):
+        found = re.search(rf"^{re.escape(name)} (\S+)$", self.fetch("/metrics")[2], re.MULTILINE)
+        return float(found[1]) if found else 0.0
+
+    def wait_for(self, name, value):
+        deadline = time.monotonic() + 60
+        while self.metric(name) != value:
+            assert time.monotonic() < deadline, f"{name} is {self.metric(name)}, not {value}"
+            time.sleep(0.005)
+
+
+@contextlib.contextmanager
+def serving(model, *flags, env=None):
+    command = [sys.executable, "-m", "jaxspec.serve", "--model", model, "--port", 0, *flags]
+    with tempfile.NamedTemporaryFile("a") as log:
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=env)
+        try:
+            server = Server(process, log, "")
+            while not (listening := re.search(r"Listening on http://\S+:(\d+)/v1", server.log)):
+                assert process.poll() is None, server.log
+                time.sleep(0.05)
+            yield Server(process, log, f"http://127.0.0.1:{listening[1]}")
+        finally:
+            process.kill()
+            process.wait()
