@@ -27,10 +27,19 @@ class Chain(NamedTuple):
         """Each text's last position, whose logits give the next draft."""
         return Rows.of(self.texts.slots, self.texts.length - 1, live, 1)
 
-    def extend(self, ops: Ops, logits: Float[Array, "slots vocabulary"], last: Rows, budget: Budget) -> "Chain":
+    def extend(
+        self,
+        ops: Ops,
+        logits: Float[Array, "slots vocabulary"],
+        last: Rows,
+        budget: Budget,
+        expected: Float[Array, " slots"] | None = None,
+    ) -> "Chain":
+        """`expected` is a drafter's own estimate of acceptance. It knows nothing of the noise, so the margin stays."""
         texts, live = self.texts, last.count > 0
         token, margin = ops.sample(logits, last, texts.tokens, texts.sampler)
         confidence = 1 - jnp.exp(-margin / 2)
+        confidence = confidence if expected is None else (confidence + expected) / 2
         extended = texts.write(Rows.of(texts.slots, texts.length, live, 1), token[:, None])
         here = live[:, None] & (jnp.arange(self.confidence.shape[1]) == self.length[:, None])
         return Chain(

@@ -8,8 +8,9 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxspec.drafters.eagle3_dialects import GGUF_NAMES, OLD_PART_NORMS, Eagle3Config, read_token_ids
+from jaxspec.drafters.eagle3_dialects import GGUF_NAMES, OLD_PART_NORMS, Eagle3Config
 from jaxspec.drafters.head import Head
+from jaxspec.drafters.head_files import read_token_ids
 from jaxspec.drafters.output_layer import OutputLayer
 from jaxspec.models.cache import Cache
 from jaxspec.models.checkpoints import Checkpoint
@@ -46,6 +47,8 @@ class Fusion(nnx.Module):
 
 
 class Eagle3(Head):
+    kind = "an EAGLE3 head"
+
     def __init__(self, config: Eagle3Config, weights: Weights, cheap_for: Target | None = None) -> None:
         """`cheap_for` allows savings that change the logits a little, measured against that target."""
         settings, width = config.layer_settings, config.width
@@ -86,7 +89,10 @@ class Eagle3(Head):
         self.blocks = ModuleList([block(layer) for layer in range(config.layers)])
         self.final_norm = read_norm(weights, "norm")
 
-        vocabulary, token_ids = config.target.vocabulary, read_token_ids(config, weights)
+        vocabulary, token_ids = (
+            config.target.vocabulary,
+            read_token_ids(weights, settings.source, config.target.vocabulary),
+        )
         is_copy = cheap_for is not None and settings.get("embed_requires_grad") is False  # So speculators says it.
         has_table = (weights.has("embed_tokens.weight") and not is_copy) or width != config.target.width
         self.embedding = Embedding(weights.under("embed_tokens"), vocabulary, width) if has_table else None

@@ -3,22 +3,16 @@
 import dataclasses
 import re
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
-from jaxtyping import Int
-
-from jaxspec.drafters.head import require_fit
+from jaxspec.drafters.head_files import check_taps, read_layer_ids, require_fit, with_rope_base
 from jaxspec.models.checkpoints import Checkpoint
 from jaxspec.models.errors import InputError
 from jaxspec.models.llama import Llama
 from jaxspec.models.settings import Settings
 from jaxspec.models.target import Dimensions
-from jaxspec.models.weights import Weights
 
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 FLAGS = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
-MAX_TAPS = 16
 OLD_PART_NORMS = ("aux_norm_low", "aux_norm_mid", "aux_norm_high")
 GGUF_NAMES = {
     **{ours.removeprefix("model."): theirs for ours, theirs in Llama.gguf_names.items()},
@@ -82,9 +76,7 @@ def read_config(
     stated = nested.over(top.table)
     _require_eagle3(checkpoint, stated)
     settings = Settings.of(checkpoint) if is_gguf else top.section("transformer_layer_config").over(top.table)
-    if rope_base:
-        scaling = settings.section("rope_parameters", "rope_scaling").table
-        settings = settings.updated(rope_parameters={**scaling, "rope_theta": rope_base})
+    settings = with_rope_base(settings, rope_base)
 
     depth, width, size = target
     require_fit(name, "width", top.size("target_hidden_size", settings.size("hidden_size")), width)
@@ -95,30 +87,13 @@ def read_config(
     fuses = bool(stated.get("use_aux_hidden_state", True))
     is_boundary = is_gguf or "speculators_model_type" in top.table
     taps, origin = _taps(top, nested, is_boundary, depth, layers) if fuses else ((depth,), "the final state")
-    _check_taps(checkpoint, taps, origin, depth, width if fuses else None)
+    check_taps(checkpoint, taps, origin, depth, width if fuses else None)
     flags = {flag: bool(stated.get(flag)) for flag in FLAGS}
     flags["fc_norm"] |= bool(stated.get("use_aux_norm"))
     # Some configurations repeat the target's depth, so the blocks are counted.
     count = sum(bool(re.fullmatch(r"(layers\.\d+|midlayer)\.mlp\.down_proj\.weight", each)) for each in tensors)
     is_midlayer = "midlayer.hidden_norm.weight" in tensors
     return Eagle3Config(settings, taps, target, count or 1, fuses, **flags, is_midlayer=is_midlayer, taps_origin=origin)
-
-
-def read_token_ids(config: Eagle3Config, weights: Weights) -> Int[np.ndarray, " rows"] | None:
-    """The target's id for each row of the head's output layer; None where those are the same."""
-    if not weights.has("d2t"):
-        return None
-    rows = np.arange(weights.shape("d2t")[-1] if weights.axes("d2t") else 1)
-    ids = weights.integers("d2t", len(rows)) + (0 if weights.from_gguf else rows)  # Elsewhere they are offsets.
-    source, vocabulary = config.layer_settings.source, config.target.vocabulary
-    if len(outside := np.flatnonzero((ids < 0) | (ids >= vocabulary))):
-        raise InputError(
-            f"Entry {outside[0]:,} of d2t in {source} means token {ids[outside[0]]:,}, and the model's vocabulary has "
-            f"{vocabulary:,}. Use a head that was made for this model, or download it again."
-        )
-    if len(np.unique(ids)) < max(len(ids), 1):
-        raise InputError(f"d2t in {source} is empty, or names a token twice. Download or convert the head again.")
-    return None if np.array_equal(ids, np.arange(vocabulary)) else ids
 
 
 def _gguf_keys(checkpoint: Checkpoint) -> Settings:
@@ -139,7 +114,7 @@ def _require_eagle3(checkpoint: Checkpoint, stated: Settings) -> None:
         kind = config.get("speculators_model_type") or config.get("general.architecture") or config.get("architectures")
         raise InputError(
             f"{checkpoint.name} is a head of the kind {kind!r:.80}, without EAGLE3's tensors. "
-            "Use an EAGLE3 head, an MTP head or a smaller model."
+            "Use an EAGLE3, MTP, DFlash or DSpark head, or a smaller model."
         )
     for key, value in _MODELOPT_KEYS.items():
         stated.require(key, value)
@@ -152,30 +127,9 @@ def _taps(
     if override:
         return tuple(override), "from --draft-layers"
     holder = top if top.get(LAYER_IDS) else nested
-    ids: list[Any] = holder.items(LAYER_IDS)
+    ids = read_layer_ids(holder, LAYER_IDS)
     if not ids:
         return default_taps(depth), "the default, as the head names none"
-    if len(ids) > MAX_TAPS or not all(type(each) is int for each in ids):
-        raise holder.invalid(LAYER_IDS, f"a list of up to {MAX_TAPS} whole numbers")
     if is_boundary or max(ids) == depth or ids[0] == 2 or (ids[0] != 1 and holder is top):
         return tuple(ids), "as the head states them"
     return tuple(each + 1 for each in ids), f"the head's {','.join(map(str, ids))}, read as block outputs"
-
-
-def require_taps(head: str, taps: tuple[int, ...], origin: str, depth: int) -> None:
-    if not all(0 <= tap <= depth for tap in taps):
-        raise InputError(
-            f"{head} reads the layer ids {','.join(map(str, taps))} ({origin}), and this model's depth is {depth}. "
-            f"Use a head that was made for this model, or give ids from 0 to {depth} with --draft-layers."
-        )
-
-
-def _check_taps(checkpoint: Checkpoint, taps: tuple[int, ...], origin: str, depth: int, width: int | None) -> None:
-    require_taps(checkpoint.name, taps, origin, depth)
-    listed = ",".join(map(str, taps))
-    fusion = checkpoint.tensors.get("fc.weight")
-    if width and fusion and fusion.columns != len(taps) * width:
-        raise InputError(
-            f"{checkpoint.name} takes {fusion.columns:,} features, and the layer ids {listed} ({origin}) give "
-            f"{len(taps)} states of width {width:,}. Use a head that was made for this model, or other --draft-layers."
-        )

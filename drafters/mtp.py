@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxspec.drafters.head import Head, require_fit
+from jaxspec.drafters.head import Head
+from jaxspec.drafters.head_files import require_fit
 from jaxspec.drafters.output_layer import OutputLayer
 from jaxspec.models.cache import Cache
 from jaxspec.models.checkpoints import Checkpoint
@@ -33,6 +34,8 @@ _LAYER: Any = np.int32(0)
 
 
 class Mtp(Head):
+    kind = "an MTP head"
+
     def __init__(self, settings: Settings, weights: Weights, target: Qwen3_5, trim: bool) -> None:
         depth, width, own = len(target.blocks), target.width, weights.under("mtp")
         self.ops, self.heads, self.rope, self.layers = weights.ops, target.heads, target.rope, 1

@@ -9,7 +9,9 @@ from jaxspec.engine.options import CHOICES, DEFAULT_MODEL, ModelOptions, Samplin
 from jaxspec.models.errors import InputError
 
 # llama.cpp's values of --spec-type, and the --draft that each stands for; None where the drafter is a file.
-_SPEC_TYPES = {"none": "none", "draft-mtp": "mtp", "draft-simple": None, "draft-eagle3": None}
+_SPEC_TYPES = {"none": "none", "draft-mtp": "mtp"} | dict.fromkeys(
+    ("draft-simple", "draft-eagle3", "draft-dflash", "draft-dspark")
+)
 
 
 def _draft_tokens(text: str) -> int | str:
@@ -58,10 +60,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--max-draft-tokens", "--spec-draft-n-max", type=int, metavar="N", help="an upper bound on that")
     choice("draft_precision", "exact keeps a drafter's stored weights and whole vocabulary")
-    group.add_argument(
-        "--draft-layers", type=layer_ids, metavar="A,B,C", help="the layers whose inputs an EAGLE3 head reads"
-    )
-    group.add_argument("--draft-rope-base", type=float, metavar="B", help="overrides an EAGLE3 head's rope_theta")
+    group.add_argument("--draft-layers", type=layer_ids, metavar="A,B,C", help="the layers whose inputs a head reads")
+    group.add_argument("--draft-rope-base", type=float, metavar="B", help="overrides a head's rope_theta")
     count("--context", "-c", help="tokens of prompt and answer (default: 8192, or as needed)")
     choice("kv_type", "how the cache stores keys and values", "-ctk")
     group.add_argument("-ctv", dest="value_type", type=str.lower, choices=CHOICES["kv_type"], help="the same setting")

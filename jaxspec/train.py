@@ -7,7 +7,8 @@ import time
 
 from jaxspec.cli import run_as
 from jaxspec.engine.options import flag
-from jaxspec.options import add_model_arguments, model_options
+from jaxspec.models.errors import InputError
+from jaxspec.options import add_model_arguments, model_options, named_drafts
 from jaxspec.training.options import CHOICES, DEFAULT_MINUTES, TrainingOptions
 
 
@@ -51,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("draft_vocabulary", "tokens that it can propose (default: by the amount of data)", int)
 
     group = parser.add_argument_group("fitting")
-    add("unroll", "drafts in a row that are trained", int)
+    add("unroll", "drafts in a row that are trained (default: 2, or a block of 3 for dspark)", int)
     add("loss", "what is minimised")
     add("optimizer", "for the matrices")
     add("learning_rate", "at its peak (default: by the head's width)", float, "R")
@@ -65,6 +66,8 @@ def run(arguments: argparse.Namespace) -> None:
     own = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(TrainingOptions)}
     TrainingOptions(**own)
     loading = model_options(arguments)
+    if named_drafts(arguments):
+        raise InputError("Training uses no drafter. Leave out --draft; to fine-tune a head, give it as --init.")
     del loading["draft_tokens"]
 
     from jaxspec.training.trainer import train_head

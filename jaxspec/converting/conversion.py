@@ -7,10 +7,12 @@ from pathlib import Path
 import gguf
 
 from jaxspec.converting.architecture import ModelForm
+from jaxspec.converting.dflash import DflashForm
 from jaxspec.converting.eagle3 import Eagle3Form
 from jaxspec.converting.output import Metadata, Tensor, require_new, write_gguf
 from jaxspec.converting.tensors import float_tensor
 from jaxspec.converting.vocabulary import vocabulary_metadata
+from jaxspec.drafters.dflash_dialects import is_block_head
 from jaxspec.models.checkpoints import Checkpoint, is_head, open_checkpoint
 from jaxspec.models.errors import InputError
 from jaxspec.models.loading import build_target
@@ -35,8 +37,8 @@ def convert(
         raise InputError(f"--target is for draft heads, and {checkpoint.name} is a whole model. Leave it out.")
     whole = checkpoint if target is None else open_checkpoint(target)
     model = build_target(whole, PortableOps())
-    form = ModelForm(checkpoint, model) if target is None else Eagle3Form(checkpoint, model)
-    metadata = _general(checkpoint, type) | form.metadata | _tokenizer(whole, model.vocabulary_size)
+    form = (ModelForm if target is None else DflashForm if is_block_head(checkpoint) else Eagle3Form)(checkpoint, model)
+    metadata = _general(checkpoint, type) | _tokenizer(whole, model.vocabulary_size) | form.metadata
 
     def tensors() -> Iterator[Tensor]:
         if form.rope_divisors is not None:

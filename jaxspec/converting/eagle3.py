@@ -2,17 +2,14 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from jaxspec.converting.architecture import GgufForm
 from jaxspec.converting.output import Tensor
 from jaxspec.converting.tensors import Source, typed, with_interleaved_heads
 from jaxspec.drafters.eagle3 import build_eagle3
-from jaxspec.drafters.eagle3_dialects import GGUF_NAMES, read_config, read_token_ids
+from jaxspec.drafters.eagle3_dialects import GGUF_NAMES, read_config
 from jaxspec.models.checkpoints import Checkpoint
 from jaxspec.models.errors import notices
 from jaxspec.models.gpt_oss import GptOss
-from jaxspec.models.matrix import Matrix
 from jaxspec.models.target import Target
 
 
@@ -60,5 +57,4 @@ class Eagle3Form(GgufForm):
         names = {ours.replace("layers.{}", block): theirs.format(0) for ours, theirs in GGUF_NAMES.items()}
         for tensor in source.named({"fc": "fc"} | names):
             yield typed(with_interleaved_heads(tensor, self._head.heads.size), type)
-        if (ids := read_token_ids(self._config, source)) is not None:
-            yield Tensor("d2t", ids.shape, Matrix.of("I64", ids[None].view(np.uint8), len(ids)))
+        yield from source.draft_vocabulary(self._config.target.vocabulary)

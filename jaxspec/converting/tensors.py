@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxspec.converting.output import Tensor
 from jaxspec.drafters import mtp
+from jaxspec.drafters.head_files import read_token_ids
 from jaxspec.models.checkpoints import Checkpoint
 from jaxspec.models.errors import InputError
 from jaxspec.models.gpt2 import GPT2
@@ -25,7 +26,7 @@ from jaxspec.models.weights import Weights
 _FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 # The magnitude at which each type overflows. A block's scale is an F16.
 _LIMITS = {"F32": np.inf, "BF16": 3.39e38, "F16": 65520, "Q8_0": 65504 * 127, "Q4_0": 65504 * 8}
-_KEPT_IN_F32 = ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d", "position_embd")
+_KEPT_IN_F32 = ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d", "position_embd", "conf_proj")
 
 
 class Source(Weights):
@@ -34,6 +35,11 @@ class Source(Weights):
 
     def tensor(self, name: str, gguf_name: str) -> Tensor:
         return Tensor(gguf_name, self.shape(name), self.stored(name, *self.shape(name)))
+
+    def draft_vocabulary(self, size: int) -> Iterator[Tensor]:
+        """A head's `d2t`, where it has one. A GGUF holds the ids themselves."""
+        if (ids := read_token_ids(self, self._checkpoint.name, size)) is not None:
+            yield Tensor("d2t", ids.shape, Matrix.of("I64", ids[None].view(np.uint8), len(ids)))
 
     def named(self, names: Mapping[str, str]) -> Iterator[Tensor]:
         """Those that are there, of the modules that `names` maps to a GGUF's."""

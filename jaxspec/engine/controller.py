@@ -5,6 +5,7 @@ then sets its own length, on the device, since only there is the confidence of t
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -116,9 +117,9 @@ class Controller:
             self._plans[k] = [plan._replace(limit=min(plan.limit, self._most)) for plan in plans]
         return self._plans[k]
 
-    def _step_ms(self, i: int, costs: Costs) -> float:
-        """One text's share of a drafter's step, which grows with its rows much as the target's pass does."""
-        return costs.step[i] * costs.pass_ms(self._texts) / costs.pass_ms(1) / self._texts
+    def _drafting_ms(self, i: int, tokens: Any, costs: Costs) -> Any:
+        """One text's share of a proposal, which grows with the texts much as the target's pass does."""
+        return (costs.start[i] + tokens * costs.step[i]) * costs.pass_ms(self._texts) / costs.pass_ms(1) / self._texts
 
     def _account(self, report: Report, other_rows: int, costs: Costs) -> tuple[float, float]:
         rows = 1 + report.drafted
@@ -126,7 +127,7 @@ class Controller:
         draft_ms = 0.0
         for i, proposal in enumerate(report.proposals or [Proposal([], [])] * self._drafters):
             if proposal.tokens:
-                drafting = len(proposal.tokens) * self._step_ms(i, costs)
+                drafting = self._drafting_ms(i, len(proposal.tokens), costs)
                 draft_ms += drafting + self._unread[i] * costs.catch_up[i]
                 spent += drafting
                 self._unread[i] = 0
@@ -150,18 +151,20 @@ class Controller:
 
         rate = self._recent_tokens / self._recent_ms
         verify = np.array([self.costs.pass_ms(self._other_rows + rows) for rows in range(1, k + 2)])
-        prices, step = rate * (verify[1:] - verify[0]), rate * self._step_ms(i, self.costs)
-        if step == 0:
+        prices, drafting = rate * (verify[1:] - verify[0]), rate * self._drafting_ms(i, np.arange(k + 1), self.costs)
+        if not drafting.any():
             # Even a free drafter costs a percent or two, so one that is never right is asked only part of the time.
             resting = record.acceptance < _HOPELESS and self._rounds // _ROUNDS_A_SHIFT % 4 > 0
             return Plan(0 if resting else k, np.inf, 0, record.odds, -np.ones(k), prices)
-        thresholds = (step + rate * np.diff(verify)) / record.acceptance
-        worth = float(np.max(np.cumsum(survival) - step * counts - prices))
-        if thresholds[0] < 1:
+        thresholds = (np.diff(drafting) + rate * np.diff(verify)) / record.acceptance
+        gains, outlays = np.cumsum(survival), drafting[1:] + prices
+        worth, dearness = float(np.max(gains - outlays)), float(np.min(outlays / gains))
+        if dearness < 1:
+            thresholds[0] = 0
             self._probing[i] = 0.0
             return Plan(k, worth, 0, record.odds, thresholds, prices, once=record.is_new)
 
         reading = rate * self.costs.catch_up[i]
-        self._probing[i] = _PROBING + reading * (reading < _MOST_KEEPING_UP) + _HOPEFUL_PROBING / thresholds[0] ** 2
-        affordable = self._credit[i] >= self.costs.step[i] + self._unread[i] * self.costs.catch_up[i]
+        self._probing[i] = _PROBING + reading * (reading < _MOST_KEEPING_UP) + _HOPEFUL_PROBING / dearness**2
+        affordable = self._credit[i] >= self._drafting_ms(i, 1, self.costs) + self._unread[i] * self.costs.catch_up[i]
         return Plan(int(affordable), 1.0, 0, record.odds, -np.ones(k), prices, once=affordable)

@@ -16,7 +16,7 @@ from jaxspec.engine.step import Speculator
 from jaxspec.progress import activity
 from jaxspec.storage import home, write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _DRAFT_COUNTS = (0, 1, 2, 3, 5, 8, 16)
 _DRAFT_STEPS = 4
 _PROMPT_TOKENS = 32
@@ -30,7 +30,8 @@ class Costs:
 
     verify: list[float]  # A round that checks 0, 1, ... k drafts and makes none.
     step: list[float]  # For each drafter: proposing one token,
-    catch_up: list[float]  # and reading one that it missed.
+    catch_up: list[float]  # reading one that it missed,
+    start: list[float]  # and whatever a proposal takes before its first token, such as a block's pass.
 
     def pass_ms(self, rows: float) -> float:
         """Past the widest that was measured, each row costs what the last ones did."""
@@ -87,7 +88,7 @@ def _measure(session: Session, speculator: Speculator, k: int) -> Costs:
 
     def drafter_sweep(i: int) -> list[float]:
         restart()
-        return [timed(1, [i], 1), timed(1, [i], steps), timed(1)]
+        return [timed(1, [i], 1), timed(1, [i], 1), timed(1, [i], steps), timed(1)]
 
     sweeps: list[list[float]] = []
     start = time.perf_counter()
@@ -95,10 +96,11 @@ def _measure(session: Session, speculator: Speculator, k: int) -> Costs:
         sweeps.append(sweep())
     # More rows are never cheaper, so a time above a wider round's was disturbed.
     verify = np.interp(range(k + 1), counts, np.minimum.accumulate(np.min(sweeps, axis=0)[::-1])[::-1])
-    step, catch_up = np.zeros(len(drafters)), np.zeros(len(drafters))
+    step, catch_up, first = np.zeros((3, len(drafters)))
     for i in costly:
-        behind, level, without = np.min([drafter_sweep(i) for _ in range(_MIN_SWEEPS)], axis=0)
-        step[i] = max(level - without, 0.01 * without) / steps  # Noise must not make it look free.
-        catch_up[i] = max(behind - without - step[i], 0) / len(prompt)
+        behind, one, several, without = np.min([drafter_sweep(i) for _ in range(2 * _MIN_SWEEPS)], axis=0)
+        whole = max(several - without, 0.01 * without)  # Noise must not make it look free.
+        step[i] = np.clip((several - one) / max(steps - 1, 1), 0.1 * whole / steps, whole / steps)
+        first[i], catch_up[i] = whole - steps * step[i], max(behind - one, 0) / len(prompt)
     session.forget()
-    return Costs(verify.tolist(), step.tolist(), catch_up.tolist())
+    return Costs(verify.tolist(), step.tolist(), catch_up.tolist(), first.tolist())

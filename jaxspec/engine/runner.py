@@ -48,7 +48,8 @@ class Runner:
         self._threads = options.threads or cpu_kernels.usable_cores()
         self.drafts = model.drafts.open_all(draft) if draft_tokens and options.max_draft_tokens != 0 else []
         for each in self.drafts:
-            if each.about:
+            if each.about and (each.name, each.about) not in model.described:
+                model.described.add((each.name, each.about))
                 notices.info("The head %s %s.", each.name, each.about)
 
         self._speculator = self.outline(model.target)

@@ -8,8 +8,9 @@ from typing import Any
 
 import jax
 
+from jaxspec.drafters import dflash_dialects, eagle3_dialects
+from jaxspec.drafters.dflash import build_dflash
 from jaxspec.drafters.eagle3 import build_eagle3
-from jaxspec.drafters.eagle3_dialects import read_config
 from jaxspec.drafters.interface import Drafter
 from jaxspec.drafters.mtp import build_mtp, mtp_bytes
 from jaxspec.drafters.ngram import NgramDrafter
@@ -107,7 +108,7 @@ class DraftOpener:
         if checkpoint.format == "gguf" or not is_head(checkpoint):  # A head's folder seldom has a tokenizer.
             self.tokenizer.require_same_vocabulary(load_tokenizer(checkpoint), checkpoint.name)
         if is_head(checkpoint):
-            return self._mtp(checkpoint.name, checkpoint) if has_mtp(checkpoint) else self._eagle3(source)
+            return self._mtp(checkpoint.name, checkpoint) if has_mtp(checkpoint) else self._head(source)
         return DraftSource(
             checkpoint.name, lambda target, on_read: ModelDrafter(source.build(target.ops, on_read)), source.file_bytes
         )
@@ -123,14 +124,18 @@ class DraftOpener:
             mtp_bytes(checkpoint, self.target),
         )
 
-    def _eagle3(self, source: ModelSource) -> DraftSource:
-        checkpoint = source.checkpoint
-        config = read_config(
-            checkpoint, self.target.dimensions, self.options.draft_layers, self.options.draft_rope_base
+    def _head(self, source: ModelSource) -> DraftSource:
+        checkpoint, options = source.checkpoint, self.options
+        kind: Any = (
+            (dflash_dialects, build_dflash)
+            if dflash_dialects.is_block_head(checkpoint)
+            else (eagle3_dialects, build_eagle3)
         )
+        dialects, build = kind
+        config = dialects.read_config(checkpoint, self.target.dimensions, options.draft_layers, options.draft_rope_base)
         return DraftSource(
             checkpoint.name,
-            lambda target, on_read: build_eagle3(checkpoint, config, target, self._head_type, on_read),
+            lambda target, on_read: build(checkpoint, config, target, self._head_type, on_read),
             source.file_bytes,
             f"reads the inputs of layers {','.join(map(str, config.taps))} ({config.taps_origin})",
         )
@@ -146,6 +151,7 @@ class LoadedModel:
     options: ModelOptions
     device: jax.Device
     is_read: bool = False
+    described: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # Heads that the user was told of.
 
     @functools.cached_property
     def weight_bytes(self) -> int:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxspec.drafters.dflash import Dflash
 from jaxspec.drafters.eagle3 import Eagle3
 from jaxspec.drafters.eagle3_dialects import default_taps
-from jaxspec.drafters.head import Head
+from jaxspec.drafters.follower import Follower
 from jaxspec.drafters.interface import Drafter
 from jaxspec.drafters.published import published_heads
 from jaxspec.drafters.small_model import ModelDrafter
@@ -80,7 +81,7 @@ def try_drafts(model: LoadedModel, drafts: list[str], requests: list[Request], m
             answers = [engine.generate(each.messages, tools=each.tools, **sampling) for each in requests]
         return _survival([vars(answer.stats) for answer in answers])[0][0]
 
-    heads = [outline for outline in outlines if isinstance(outline, Eagle3) and outline.fusion is not None]
+    heads = [outline for outline in outlines if isinstance(outline, Eagle3 | Dflash) and len(outline.taps) > 1]
     doubted = _other_readings(heads[0], model) if heads and survival[0] < _NEAR_ZERO else ()
     tried = {_flags(options): first_acceptance(options) for options in doubted}
     working = max(tried, key=tried.__getitem__) if max(tried.values(), default=0) > 2 * survival[0] + 0.05 else None
@@ -103,9 +104,9 @@ def _describe_drafter(source: DraftSource, outline: Drafter) -> dict[str, Any]:
     described: dict[str, Any] = {"name": source.name, "kind": "prompt lookup"}
     if isinstance(outline, ModelDrafter):
         return described | {"kind": "a model", "width": outline.model.width, "tokenizer": "the same as the model's"}
-    if isinstance(outline, Head):
+    if isinstance(outline, Follower):
         return described | {
-            "kind": "an EAGLE3 head" if isinstance(outline, Eagle3) else "an MTP head",
+            "kind": outline.kind,
             "width": outline.width,
             "tokenizer": "the model's own; the vocabularies are of one size",
             "layers": source.about or "reads the model's final state",
@@ -124,10 +125,11 @@ def _survival(stats: Sequence[dict[str, Any]]) -> tuple[list[float], int]:
 def _expected_speedups(survival: list[float], costs: Costs) -> np.ndarray:
     """For each fixed length from 0."""
     lengths = np.arange(len(survival) + 1)
-    return np.cumsum([1, *survival]) * costs.verify[0] / (np.take(costs.verify, lengths) + lengths * max(costs.step))
+    drafting = lengths * max(costs.step) + (lengths > 0) * max(costs.start)
+    return np.cumsum([1, *survival]) * costs.verify[0] / (np.take(costs.verify, lengths) + drafting)
 
 
-def _other_readings(head: Eagle3, model: LoadedModel) -> Iterator[dict[str, Any]]:
+def _other_readings(head: Eagle3 | Dflash, model: LoadedModel) -> Iterator[dict[str, Any]]:
     """The usual mistakes in a head's files: layer ids under the other convention, and a missing or wrong RoPE base."""
     depth, settings = len(model.target.blocks), Settings.of(model.source.checkpoint).over(model.target.defaults)
     candidates = [tuple(tap + shift for tap in head.taps) for shift in (1, -1)] + [default_taps(depth)]

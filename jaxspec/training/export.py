@@ -8,76 +8,47 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from jaxspec.drafters.eagle3_dialects import FLAGS, LAYER_IDS, Eagle3Config
 from jaxspec.models.errors import notices
-from jaxspec.models.layers.rope import rope_base
 from jaxspec.storage import replacing, write_atomically
 from jaxspec.training.capture import Capture
-from jaxspec.training.objective import Vocabulary
-from jaxspec.training.student import Tensors
+from jaxspec.training.student import Start, Tensors
 
 PLOT = "curves.png"
-_LAYER_KEYS = (
-    *("hidden_act", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"),
-    *("max_position_embeddings", "sliding_window", "use_sliding_window", "layer_types"),
-)
+_NAMES = {"eagle3": "An EAGLE3", "dspark": "A DSpark"}
 
 
-def write_head(folder: Path, config: Eagle3Config, tensors: Tensors, vocabulary: Vocabulary, capture: Capture) -> None:
-    ids, size = np.asarray(vocabulary.ids, np.int64), config.target.vocabulary
-    frozen = {
-        "lm_head.weight": np.asarray(vocabulary.student),
-        "embed_tokens.weight": capture.embedding(np.arange(size)),
-    }
-    if len(ids) < size:
+def write_head(folder: Path, kind: str, start: Start, tensors: Tensors, capture: Capture) -> None:
+    target, ids = capture.target, np.asarray(start.vocabulary.ids, np.int64)
+    frozen = {"lm_head.weight": np.asarray(start.vocabulary.student)}
+    if len(ids) < (size := target.size("vocab_size")):
         frozen |= {"d2t": ids - np.arange(len(ids)), "t2d": np.isin(np.arange(size), ids)}
-    write_atomically(folder / "config.json", json.dumps(_configuration(config, tensors, len(ids), capture), indent=2))
+    # speculators opens the model that is named here, which it cannot do with a GGUF.
+    verifier = target.get("name") if target.get("architectures") else None
+    configuration = start.configuration | {
+        "speculators_model_type": kind,
+        "speculators_version": "0.9.0",
+        "speculators_config": {
+            "algorithm": kind,
+            "default_proposal_method": "greedy",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 3}],
+            "verifier": {"name_or_path": verifier, "architectures": target.get("architectures", [])},
+        },
+        "draft_vocab_size": len(ids),
+        "target_hidden_size": target.size("hidden_size"),
+        "num_target_layers": target.size("num_hidden_layers"),
+        "target_fingerprint": target.get("fingerprint"),
+    }
+    write_atomically(folder / "config.json", json.dumps(configuration, indent=2))
     with replacing(folder / "model.safetensors") as partial:
         arrays = {name: np.ascontiguousarray(values) for name, values in (tensors | frozen).items()}
         partial.write_bytes(safetensors.numpy.save(arrays, metadata={"format": "pt"}))
 
 
-def _configuration(config: Eagle3Config, tensors: Tensors, outputs: int, capture: Capture) -> dict[str, Any]:
-    settings, target = config.layer_settings, capture.target
-    rope = {"rope_type": "default", **settings.section("rope_parameters", "rope_scaling").table}
-    layer = {key: settings.get(key) for key in _LAYER_KEYS if key in settings.table} | {
-        "model_type": "qwen3" if "layers.0.self_attn.q_norm.weight" in tensors else "llama",
-        "num_hidden_layers": config.layers,
-        "vocab_size": config.target.vocabulary,
-        "rms_norm_eps": config.epsilon,
-        "attention_bias": "layers.0.self_attn.q_proj.bias" in tensors,
-        "tie_word_embeddings": False,
-        "rope_theta": rope_base(settings),  # For readers on transformers 4.
-        "rope_parameters": rope | {"rope_type": rope.get("type", rope["rope_type"]), "rope_theta": rope_base(settings)},
-    }
-    # speculators opens the model that is named here, which it cannot do with a GGUF.
-    verifier = target.get("name") if target.get("architectures") else None
-    return {
-        "architectures": ["Eagle3DraftModel"],
-        "speculators_model_type": "eagle3",
-        "speculators_version": "0.9.0",
-        "speculators_config": {
-            "algorithm": "eagle3",
-            "default_proposal_method": "greedy",
-            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 3}],
-            "verifier": {"name_or_path": verifier, "architectures": target.get("architectures", [])},
-        },
-        "transformer_layer_config": layer,
-        "draft_vocab_size": outputs,
-        "target_hidden_size": config.target.width,
-        "num_target_layers": config.target.depth,
-        "target_fingerprint": target.get("fingerprint"),
-        "embed_requires_grad": False,
-        LAYER_IDS: config.taps,
-        **{name: getattr(config, name) for name in FLAGS},
-    }
-
-
-def write_card(folder: Path, capture: Capture, summary: list[str], command: str) -> None:
+def write_card(folder: Path, kind: str, capture: Capture, summary: list[str], command: str) -> None:
     source = "prompts that it invented" if capture.description.get("invented") else "prompts that were given to it"
     lines = [
-        "---\nlibrary_name: speculators\ntags: [eagle3, speculative-decoding]\n---\n",
-        "# An EAGLE3 draft head\n",
+        f"---\nlibrary_name: speculators\ntags: [{kind}, speculative-decoding]\n---\n",
+        f"# {_NAMES[kind]} draft head\n",
         f"Trained with jaxspec for `{Path(capture.target.get('name')).name}`, on that model's states over "
         f"{capture.token_count:,} tokens, from {source}. It cannot write text by itself.\n",
         *(f"- {line}" for line in summary),

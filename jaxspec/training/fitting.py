@@ -11,14 +11,14 @@ import optax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxspec.drafters.eagle3 import Eagle3
 from jaxspec.models.errors import InputError, notices
 from jaxspec.models.modules import flatten
 from jaxspec.progress import stage
 from jaxspec.training.batches import Batch, Data
-from jaxspec.training.objective import Vocabulary, count_hits, loss_of
+from jaxspec.training.objective import count_hits, loss_of
 from jaxspec.training.options import TrainingOptions
 from jaxspec.training.run_folder import Run
+from jaxspec.training.student import Student, Vocabulary
 
 POSITIONS = 3  # Of the held-out acceptance.
 _WARM_UP, _COOL_DOWN = 0.03, 0.7
@@ -33,13 +33,25 @@ def batch_tokens(options: TrainingOptions, devices: list[jax.Device]) -> int:
     return options.batch_tokens or len(devices) * (1024 if devices[0].platform == "cpu" else 4096)
 
 
+def _are_matrices(weights: list[Array]) -> list[bool]:
+    return [each.ndim == 2 for each in weights]
+
+
 def _optimizer(name: str) -> optax.GradientTransformation:
     """For a rate of 1. The step multiplies by the schedule, which may follow the clock."""
-    if name == "muon":  # Its updates are scaled to the size of Adam's, which it uses for the norms.
-        inner = optax.contrib.muon(1.0, beta=0.9, weight_decay=_DECAY, adam_b2=0.95, consistent_rms=0.2)
-    else:
-        inner = optax.adamw(1.0, b2=0.95, weight_decay=_DECAY, mask=lambda leaves: [each.ndim == 2 for each in leaves])
-    return optax.chain(optax.clip_by_global_norm(1.0), inner)
+    inner = optax.scale_by_adam(b2=0.95)
+    if name == "muon":  # For the matrices, with updates of the size of Adam's.
+
+        def resize(update: Array, _: Any) -> Array:
+            return (
+                update * 0.2 * max(update.shape) ** 0.5 / (jnp.linalg.norm(update) / min(update.shape) ** 0.5 + 1e-12)
+            )
+
+        muon = optax.chain(optax.contrib.scale_by_muon(beta=0.9), optax.stateless_with_tree_map(resize))
+        inner = optax.multi_transform({2: muon, 1: inner}, lambda weights: [each.ndim for each in weights])
+    return optax.chain(
+        optax.clip_by_global_norm(1.0), inner, optax.add_decayed_weights(_DECAY, _are_matrices), optax.scale(-1)
+    )
 
 
 def _schedule(progress: float) -> float:
@@ -47,12 +59,16 @@ def _schedule(progress: float) -> float:
 
 
 class Fitter:
-    def __init__(self, run: Run, head: Eagle3, vocabulary: Vocabulary, data: Data, devices: list[jax.Device]) -> None:
+    def __init__(self, run: Run, head: Student, vocabulary: Vocabulary, data: Data, devices: list[jax.Device]) -> None:
         options, mesh = run.options, Mesh(np.array(devices), ("data",))
         self._run, self._data = run, data
         self._everywhere, self._split = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("data"))
         self._sequences = len(devices) * max(1, round(batch_tokens(options, devices) / data.length / len(devices)))
-        usual_rate = _RATES[options.optimizer] * (576 / head.width) ** 0.5 * (_FINE_TUNING_SHARE if options.init else 1)
+        usual_rate = (
+            _RATES[options.optimizer]
+            * (576 / vocabulary.teacher.shape[1]) ** 0.5
+            * (_FINE_TUNING_SHARE if options.init else 1)
+        )
         self._rate = options.learning_rate or usual_rate
         self._vocabulary = jax.device_put(vocabulary, self._everywhere)
 
@@ -63,7 +79,7 @@ class Fitter:
         @functools.partial(jax.jit, donate_argnums=0, out_shardings=self._everywhere)
         def step(state: Any, vocabulary: Vocabulary, batch: Batch, rate: Array) -> tuple[Any, Array]:
             def loss(weights: list[Array]) -> Array:
-                return loss_of(self._head(weights), vocabulary, batch, options.unroll, options.loss)
+                return loss_of(self._head(weights), vocabulary, batch, options.trained_drafts, options.loss)
 
             weights, moments = state
             value, gradients = jax.value_and_grad(loss)(weights)
@@ -73,7 +89,7 @@ class Fitter:
         self._step = step
         self._hits = jax.jit(lambda weights, *data: count_hits(self._head(weights), data[0], data[1], POSITIONS))
 
-    def fit(self, deadline: float | None) -> Eagle3:
+    def fit(self, deadline: float | None) -> Student:
         """For the run's steps, or until it has spent `deadline` seconds."""
         run, options = self._run, self._run.options
         step, self._state = run.restore(self._state)

@@ -1,44 +1,20 @@
-"""The unroll and its loss. Logits exist for one chunk of positions at a time."""
+"""The loss, and the held-out count of hits. Logits exist for one chunk of positions at a time."""
 
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+import optax
+from jaxtyping import Array, Bool, Float
 
-from jaxspec.drafters.eagle3 import Eagle3
-from jaxspec.models.cache import Cache
-from jaxspec.models.ops.interface import Rows
 from jaxspec.training.batches import Batch
-from jaxspec.training.ops import TrainingOps, unrolled_pages
+from jaxspec.training.student import Student, Vocabulary
 
 _CHUNK = 128
 _STEP_DECAY = 0.7
 _TEACHER_TEMPERATURE = 0.7
 _BLEND_SHARPNESS = 3.0
-
-
-class Vocabulary(NamedTuple):
-    """The draft vocabulary, and its rows of both output layers. They are not trained."""
-
-    ids: Int[Array, " rows"]
-    teacher: Float[Array, "rows width"]
-    student: Float[Array, "rows width"]
-
-
-def unroll(head: Eagle3, batch: Batch, steps: int) -> Float[Array, "steps sequences length width"]:
-    """The input of the head's output layer. Each step is shifted, so that all guess what the target did at that row."""
-    count, length = batch.documents.shape
-    cache, outputs = Cache(unrolled_pages(jnp.asarray(batch.documents))), []
-    for step in range(steps):
-        rows = Rows.of(jnp.arange(count), jnp.full(count, step), jnp.full(count, length), length)
-        if not step:
-            assert head.fusion is not None
-            states = head.fusion(jnp.asarray(batch.taps, jnp.float32).reshape(rows.size, -1), rows)
-        embedded = jnp.roll(batch.embedded, -step - 1, axis=1).reshape(rows.size, -1).astype(jnp.float32)
-        normed, states, cache = head(embedded, states, rows, cache)
-        outputs.append(jnp.roll(normed.reshape(count, length, -1), step + 1, axis=1))
-    return jnp.stack(outputs)
+_CONFIDENCE_SHARE = 0.1
 
 
 def _valid(batch: Batch, steps: int) -> Bool[Array, "steps sequences length"]:
@@ -49,56 +25,72 @@ def _valid(batch: Batch, steps: int) -> Bool[Array, "steps sequences length"]:
 
 
 def _chunks(x: Array, axis: int) -> Array:
-    return jnp.moveaxis(x.reshape(*x.shape[:axis], -1, _CHUNK, *x.shape[axis + 1 :]), axis, 0)
+    return jnp.moveaxis(x.reshape(*x.shape[:axis], x.shape[axis] // _CHUNK, _CHUNK, *x.shape[axis + 1 :]), axis, 0)
 
 
 def _joined(chunks: Array, axis: int) -> Array:
     x = jnp.moveaxis(chunks, 0, axis)
-    return x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :])
+    return x.reshape(*x.shape[:axis], len(chunks) * _CHUNK, *x.shape[axis + 2 :])
 
 
-def _losses(student: Array, teacher: Array, kind: str) -> Array:
-    """`acceptance` moves from the KL divergence to the share of drafts rejected as that falls (arXiv 2602.23881)."""
+def _losses(student: Array, teacher: Array, kind: str) -> tuple[Array, Array]:
+    """Each position's loss, and the chance that its draft is accepted.
+
+    `acceptance` moves from the KL divergence to the share of drafts rejected as that falls (arXiv 2602.23881).
+    """
     log_p, log_q = (
         jax.nn.log_softmax(teacher / _TEACHER_TEMPERATURE),
         jax.nn.log_softmax(student / _TEACHER_TEMPERATURE),
     )
     p = jnp.exp(log_p)
     divergence = jnp.sum(p * (log_p - log_q), axis=-1)
-    if kind == "kl":
-        return divergence
     accepted = jnp.minimum(p, jnp.exp(log_q)).sum(-1)
-    blend = jnp.exp(-_BLEND_SHARPNESS * jax.lax.stop_gradient(accepted))
-    return blend * divergence + (1 - blend) * (1 - accepted)
+    blend = 1.0 if kind == "kl" else jnp.exp(-_BLEND_SHARPNESS * jax.lax.stop_gradient(accepted))
+    return blend * divergence + (1 - blend) * (1 - accepted), accepted
 
 
-def loss_of(head: Eagle3, vocabulary: Vocabulary, batch: Batch, steps: int, kind: str) -> Float[Array, ""]:
-    ops, outputs = head.ops, unroll(head, batch, steps)
-    assert isinstance(ops, TrainingOps)
+def _logits(
+    head: Student, vocabulary: Vocabulary, guessed: tuple[Array, Array, Array], final: Array
+) -> tuple[Array, Array]:
+    """The student's and the teacher's."""
+    (outputs, bias_inputs, bias_table), product = guessed, head.ops.product
+    own = product("sbtw,vw->sbtv", outputs, vocabulary.student) + product("btr,vr->btv", bias_inputs, bias_table)
+    return own, product("btw,vw->btv", final, vocabulary.teacher)
+
+
+def loss_of(head: Student, vocabulary: Vocabulary, batch: Batch, steps: int, kind: str) -> Float[Array, ""]:
+    *guessed, confidence = head(batch, steps, len(vocabulary.ids))
     weights = _valid(batch, steps) * (_STEP_DECAY ** jnp.arange(steps))[:, None, None]
     weights /= jnp.maximum(weights.sum(), 1)
+    outputs, bias_inputs, bias_table = fixed = jax.lax.stop_gradient(guessed)
 
-    def chunk_loss(outputs: Array, final: Array, weights: Array) -> Array:
-        teacher = ops.product("btw,vw->btv", final, vocabulary.teacher)
-        return jnp.sum(weights * _losses(ops.product("sbtw,vw->sbtv", outputs, vocabulary.student), teacher, kind))
+    def chunk_loss(guessed: Any, final: Array, weights: Array) -> tuple[Array, Array]:
+        losses, accepted = _losses(*_logits(head, vocabulary, guessed, final), kind)
+        return jnp.sum(weights * losses), accepted
 
     # Each chunk's gradient is taken at once, so that its logits are neither kept nor computed twice.
-    fixed = jax.lax.stop_gradient(outputs)
-    pieces = _chunks(fixed, 2), _chunks(jnp.asarray(batch.final), 1), _chunks(weights, 2)
-    losses, gradients = jax.lax.map(lambda piece: jax.value_and_grad(chunk_loss)(*piece), pieces)
-    return losses.sum() + jnp.sum((outputs - fixed) * _joined(gradients, 2))
+    pieces = _chunks(outputs, 2), _chunks(bias_inputs, 1), _chunks(jnp.asarray(batch.final), 1), _chunks(weights, 2)
+    (losses, accepted), slopes = jax.lax.map(
+        lambda piece: jax.value_and_grad(chunk_loss, has_aux=True)((*piece[:2], bias_table), *piece[2:]), pieces
+    )
+    slopes = _joined(slopes[0], 2), _joined(slopes[1], 1), slopes[2].sum(0)
+    loss = losses.sum() + sum(jnp.sum((x - at) * slope) for x, at, slope in zip(guessed, fixed, slopes, strict=True))
+    if confidence is None:
+        return loss
+    return loss + _CONFIDENCE_SHARE * jnp.sum(
+        weights * optax.sigmoid_binary_cross_entropy(confidence, _joined(accepted, 2))
+    )
 
 
-def count_hits(head: Eagle3, vocabulary: Vocabulary, batch: Batch, steps: int) -> Float[Array, " 1+steps"]:
+def count_hits(head: Student, vocabulary: Vocabulary, batch: Batch, steps: int) -> Float[Array, " 1+steps"]:
     """The answer tokens at which a draft could start, then how many greedy drafts survive each position."""
-    ops = head.ops
-    assert isinstance(ops, TrainingOps)
+    outputs, bias_inputs, bias_table, _ = head(batch, steps, len(vocabulary.ids))
 
-    def agree(piece: tuple[Array, Array]) -> Array:
-        guesses = ops.product("sbtw,vw->sbtv", piece[0], vocabulary.student).argmax(-1)
-        return guesses == ops.product("btw,vw->btv", piece[1], vocabulary.teacher).argmax(-1)
+    def agree(piece: tuple[Array, Array, Array]) -> Array:
+        own, teacher = _logits(head, vocabulary, (piece[0], piece[1], bias_table), piece[2])
+        return own.argmax(-1) == teacher.argmax(-1)
 
-    agreed = jax.lax.map(agree, (_chunks(unroll(head, batch, steps), 2), _chunks(jnp.asarray(batch.final), 1)))
+    agreed = jax.lax.map(agree, (_chunks(outputs, 2), _chunks(bias_inputs, 1), _chunks(jnp.asarray(batch.final), 1)))
     valid = _valid(batch, steps) & batch.is_answer
     hits = _joined(agreed, 2) & valid & jnp.isin(batch.next_tokens, vocabulary.ids, method="binary_search")
     by_start = jnp.stack([jnp.roll(hits[step], -step, axis=1) for step in range(steps)])

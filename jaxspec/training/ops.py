@@ -27,6 +27,20 @@ def unrolled_pages(documents: Array) -> Pages:
     return Pages(Unrolled(documents, {}), documents, CacheFormat("f32"))
 
 
+def _split(qkv: Array, sequences: int, heads: Heads, turns: Array | None, weights: HeadWeights) -> list[Array]:
+    """Scaled queries, keys and values, each as [sequences, kv heads, group, rows, size]."""
+
+    def prepare(x: Array, scale: Array | None) -> Array:
+        assert turns is not None
+        return apply_rope(x if scale is None else normalize(x, Norm(scale, None, weights.epsilon, False)), turns)
+
+    q, k, v = jnp.split(qkv.reshape(len(qkv), -1, heads.size), [heads.queries, heads.queries + heads.kv], axis=1)
+    return [
+        x.reshape(sequences, len(x) // sequences, heads.kv, x.shape[1] // heads.kv, heads.size).transpose(0, 2, 3, 1, 4)
+        for x in (prepare(q, weights.query_norm) * heads.scale, prepare(k, weights.key_norm), v)
+    ]
+
+
 @dataclasses.dataclass(frozen=True)
 class TrainingOps(PortableOps):
     dtype: Any = jnp.float32  # Of products' operands. Weights and sums are float32.
@@ -52,30 +66,56 @@ class TrainingOps(PortableOps):
         weights: HeadWeights,
     ) -> tuple[Array, Unrolled]:
         """A row sees the first step's keys up to its own, and its own keys of the later steps, as it would drafting."""
-
-        def prepare(x: Array, scale: Array | None) -> Array:
-            assert turns is not None
-            return apply_rope(x if scale is None else normalize(x, Norm(scale, None, weights.epsilon, False)), turns)
-
-        def by_head(x: Array) -> Array:
-            return x.reshape(-1, rows.width, heads.kv, x.shape[1] // heads.kv, heads.size).transpose(0, 2, 3, 1, 4)
-
-        q, k, v = jnp.split(qkv.reshape(rows.size, -1, heads.size), [heads.queries, heads.queries + heads.kv], axis=1)
-        q = by_head(prepare(q, weights.query_norm) * heads.scale)
+        q, k, v = _split(qkv, len(rows.spans), heads, turns, weights)
         documents, earlier = pages.pool
-        steps = (*earlier.get(int(layer), ()), (by_head(prepare(k, weights.key_norm)), by_head(v)))
+        steps = (*earlier.get(int(layer), ()), (k, v))
         (keys, values), *later = steps
 
         back = jnp.arange(rows.width)[:, None] - jnp.arange(rows.width)
         seen = (back >= 0) & (documents[:, :, None] == documents[:, None])
         seen &= back + len(later) < (heads.window or 2 * rows.width)
         scores = jnp.where(seen[:, None, None], self.product("bhgqd,bhkd->bhgqk", q, keys[:, :, 0]), _NO_SCORE)
-        own_scores = [jnp.sum(q * key, axis=-1, keepdims=True) for key, _ in later]
-        peak = jax.lax.stop_gradient(jnp.stack([scores.max(-1, keepdims=True), *own_scores]).max(0))
-        shares, own_shares = jnp.exp(scores - peak), [jnp.exp(score - peak) for score in own_scores]
-        output = self.product("bhgqk,bhkd->bhgqd", shares, values[:, :, 0])
-        output += sum(share * value for share, (_, value) in zip(own_shares, later, strict=True))
-        output /= shares.sum(-1, keepdims=True) + sum(own_shares)
-        return output.transpose(0, 3, 1, 2, 4).reshape(rows.size, -1), Unrolled(
-            documents, earlier | {int(layer): steps}
+        own = [(jnp.sum(q * key, axis=-1, keepdims=True), value) for key, value in later]
+        output = self._mix(scores, values[:, :, 0], own)
+        return output.reshape(rows.size, -1), Unrolled(documents, earlier | {int(layer): steps})
+
+    def _mix(self, scores: Array, values: Array, own: list[tuple[Array, Array]]) -> Array:
+        """One softmax over the shared values, and over pairs of a score and a value that each row has to itself."""
+        peak = jax.lax.stop_gradient(jnp.stack([scores.max(-1, keepdims=True), *(score for score, _ in own)]).max(0))
+        shares, own_shares = jnp.exp(scores - peak), [jnp.exp(score - peak) for score, _ in own]
+        output = self.product("bhgqk,bhkd->bhgqd", shares, values)
+        output += sum(share * value for share, (_, value) in zip(own_shares, own, strict=True))
+        return (output / (shares.sum(-1, keepdims=True) + sum(own_shares))).transpose(0, 3, 1, 2, 4)
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockTrainingOps(TrainingOps):
+    def attention(
+        self,
+        qkv: Array,
+        rows: Rows,
+        pages: Pages,
+        layer: Array,
+        heads: Heads,
+        turns: Array | None,
+        weights: HeadWeights,
+    ) -> tuple[Array, Unrolled]:
+        """First the context is written. Then there is a span for each position: it sees those before, and itself."""
+        documents, written = pages.pool
+        count, length = documents.shape
+        q, k, v = _split(qkv, count, heads, turns, weights)
+        if not heads.queries:
+            return qkv[:, :0], Unrolled(documents, written | {int(layer): ((k[:, :, 0], v[:, :, 0]),)})
+        [(keys, values)] = written[int(layer)]
+        seen = (jnp.arange(length)[:, None] > jnp.arange(length)) & (documents[:, :, None] == documents[:, None])
+        scores = jnp.where(
+            seen.repeat(rows.width, 1)[:, None, None], self.product("bhgqd,bhkd->bhgqk", q, keys), _NO_SCORE
         )
+
+        def of_own_block(x: Array, row: int) -> Array:
+            return x[:, :, :, row :: rows.width].repeat(rows.width, axis=3)
+
+        own = [
+            (jnp.sum(q * of_own_block(k, row), -1, keepdims=True), of_own_block(v, row)) for row in range(rows.width)
+        ]
+        return self._mix(scores, values, own).reshape(rows.size, -1), pages.pool

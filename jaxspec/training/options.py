@@ -9,7 +9,7 @@ from jaxspec.models.errors import InputError
 
 DEFAULT_MINUTES = 10.0
 CHOICES = {
-    "kind": ("eagle3",),
+    "kind": ("eagle3", "dspark"),
     "loss": ("acceptance", "kl"),
     "optimizer": ("muon", "adamw"),
     "fusion_norm": ("whole", "each", "none"),
@@ -42,7 +42,7 @@ class TrainingOptions:
     mlp_width: int | None = None
     draft_vocabulary: int | None = None
 
-    unroll: int = 2
+    unroll: int | None = None
     loss: str = "acceptance"
     optimizer: str = "muon"
     learning_rate: float | None = None
@@ -58,7 +58,7 @@ class TrainingOptions:
         require_range("temperature", self.temperature, 0, 100)
         require_range("learning_rate", self.learning_rate, 1e-9, 1e30)
         require_range("seed", self.seed, 0, 2**32 - 1, whole=True)
-        require_range("unroll", self.unroll, 1, 16, whole=True)
+        require_range("unroll", self.unroll, 3 if self.kind == "dspark" else 1, 16, whole=True)
         require_range("max_length", self.max_length, 32, 32768, whole=True)
         for name, least in (("steps", 1), ("samples", 2), ("answer_tokens", 4), ("batch_tokens", 32)):
             require_range(name, getattr(self, name), least, whole=True)
@@ -70,6 +70,7 @@ class TrainingOptions:
             "--from-capture trains on data that exists. Leave out --capture-only, --prompts and --samples.": (
                 self.from_capture and (self.capture_only or self.prompts or self.samples)
             ),
+            "--init fine-tunes EAGLE3 heads only. Leave it out, or --kind.": self.init and self.kind != "eagle3",
             "llama.cpp's format has no norm for each state. Use --fusion-norm whole.": (
                 self.llama_cpp and self.fusion_norm == "each"
             ),
@@ -77,6 +78,10 @@ class TrainingOptions:
         for message, holds in conflicts.items():
             if holds:
                 raise InputError(message)
+
+    @property
+    def trained_drafts(self) -> int:
+        return self.unroll or {"eagle3": 2, "dspark": 3}[self.kind]
 
     @property
     def seconds(self) -> float | None:

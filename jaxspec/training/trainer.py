@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxspec.drafters.eagle3_dialects import require_taps
+from jaxspec.drafters.head_files import require_taps
 from jaxspec.engine.engine import Engine
 from jaxspec.engine.loading import outline_model
 from jaxspec.engine.options import ModelOptions
@@ -24,14 +24,14 @@ from jaxspec.measuring.comparison import BASELINE, Trial, run_trials, summarise,
 from jaxspec.measuring.energy import EnergyMeter
 from jaxspec.measuring.workloads import Request, built_in_workloads
 from jaxspec.models.errors import InputError, notices
+from jaxspec.models.modules import weight_bytes
 from jaxspec.models.ops.selection import choose_device
 from jaxspec.models.target import Dimensions
 from jaxspec.progress import activity
-from jaxspec.training import export, student
+from jaxspec.training import dspark, eagle3, export
 from jaxspec.training.batches import Data
 from jaxspec.training.capture import Capture
 from jaxspec.training.fitting import POSITIONS, Fitter, batch_tokens
-from jaxspec.training.ops import TrainingOps
 from jaxspec.training.options import Location, TrainingOptions
 from jaxspec.training.recording import open_capture, record
 from jaxspec.training.run_folder import Run, open_run, require_usable
@@ -79,7 +79,7 @@ def train_head(model: Location | None, out: Location, *, started: float | None =
         raise InputError("Training needs a model or its capture. Give --model, or --from-capture.")
 
     dimensions = Dimensions.of(capture.target) if capture else loaded.target.dimensions  # type: ignore[union-attr]
-    init = student.open_init(options, dimensions, model_options.draft_layers)
+    init = eagle3.open_published(options, dimensions, model_options.draft_layers)
     taps = _choose_taps(options, init[1].taps if init else model_options.draft_layers, dimensions, loaded, capture)
     if capture is None:
         assert loaded
@@ -107,18 +107,22 @@ def _fit_and_export(
     run: Run, data: Data, taps: tuple[int, ...], init: Any, loaded: LoadedModel | None, devices: list[jax.Device]
 ) -> Trained:
     options, capture = run.options, data.capture
-    config, tensors, vocabulary = student.prepare(options, data, taps, init)
+    dtype = jnp.float32 if devices[0].platform == "cpu" else jnp.bfloat16
+    start = (
+        dspark.start(options, data, taps, dtype)
+        if options.kind == "dspark"
+        else eagle3.start(options, data, taps, dtype, init)
+    )
     notices.info(
         "Fitting %.1f million weights to %s tokens, with a draft vocabulary of %s.",
-        *(sum(each.size for each in tensors.values()) / 1e6, f"{capture.token_count:,}", f"{len(vocabulary.ids):,}"),
+        *(weight_bytes(start.student) / 4e6, f"{capture.token_count:,}", f"{len(start.vocabulary.ids):,}"),
     )
-    ops = TrainingOps(jnp.float32 if devices[0].platform == "cpu" else jnp.bfloat16)
     budget = options.seconds
     deadline = budget and budget - min(_MEASURING_SHARE * budget, _MOST_MEASURING_S) * bool(loaded)
-    head = Fitter(run, student.build(config, tensors, ops), vocabulary, data, devices).fit(deadline)
-    export.write_head(run.folder, config, student.tensors_of(head), vocabulary, capture)
+    head = Fitter(run, start.student, start.vocabulary, data, devices).fit(deadline)
+    export.write_head(run.folder, options.kind, start, head.tensors(data), capture)
     export.write_plot(run.folder, run.metrics)
-    del head, tensors
+    del head, start
 
     name = loaded.source.checkpoint.name if loaded else capture.target.get("name")
     packing = ["--quantize", loaded.options.quantize] if loaded and loaded.source.quantize else []
@@ -130,7 +134,7 @@ def _fit_and_export(
     if loaded:
         result = dataclasses.replace(result, **_measure(run, data, loaded))
     export.write_card(
-        run.folder, capture, result.summary(), "jaxspec generate --model MODEL --draft ngram --draft HEAD"
+        run.folder, options.kind, capture, result.summary(), "jaxspec generate --model MODEL --draft ngram --draft HEAD"
     )
     return result
 
@@ -176,8 +180,9 @@ def _choose_taps(
     options: TrainingOptions, wanted: Any, target: Dimensions, loaded: LoadedModel | None, capture: Capture | None
 ) -> tuple[int, ...]:
     family = capture.target.get("family") if capture else type(loaded.target).__name__  # type: ignore[union-attr]
-    may_read_final = not options.llama_cpp or family == "GptOss"
-    taps = tuple(wanted or (capture.taps if capture else student.default_taps(target.depth, may_read_final)))
+    may_read_final = not options.llama_cpp or (family == "GptOss" and options.kind == "eagle3")
+    usual = target.depth // 2, target.depth * 5 // 6, target.depth - (not may_read_final)
+    taps = tuple(wanted or (capture.taps if capture else usual))
     require_taps("The head", taps, "--draft-layers", target.depth)
     if capture and not set(taps) <= set(capture.taps):
         raise InputError(

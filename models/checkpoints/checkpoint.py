@@ -68,7 +68,9 @@ def names_a_head(config: Mapping[str, Any]) -> bool:
     """Whether a configuration is that of a draft head, of any kind and dialect."""
     marks = ("draft_vocab_size", "speculators_model_type", "eagle_config", "dflash_config", "target_layer_ids")
     names = f"{config.get('architectures')} {config.get('general.architecture')}".lower()
-    return any(mark in config for mark in marks) or any(kind in names for kind in ("eagle", "dflash", "dspark"))
+    return any(mark in config for mark in marks) or any(
+        kind in names for kind in ("eagle", "dflash", "dspark", "lilicorr")
+    )
 
 
 def has_mtp(checkpoint: Checkpoint) -> bool:

@@ -11,8 +11,7 @@ from scipy import stats
 
 import jaxspec
 from jaxspec import InputError
-from jaxspec.engine import runner
-from jaxspec.engine import memory
+from jaxspec.engine import memory, runner
 from tests.support.checkpoints import reference_model, write_checkpoint
 from tests.support.drafters import outcome
 

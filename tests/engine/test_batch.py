@@ -157,7 +157,7 @@ def test_logprobs_follow_transformers_and_change_no_token(runner, plain, tiny_mo
 
 def test_drafts_cost_more_as_the_batch_grows():
     def price_of_a_draft(texts):
-        controller = Controller(1, [16], Costs([10.0 + rows for rows in range(17)], [0.0], [0.0]), None)
+        controller = Controller(1, [16], Costs([10.0 + rows for rows in range(17)], [0.0], [0.0], [0.0]), None)
         controller.share_among(texts)
         for _ in range(100):
             controller.update(Report([1], 0, [Proposal([1], [0])]), texts - 1)

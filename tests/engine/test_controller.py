@@ -22,9 +22,9 @@ SAMPLED = {"temperature": 0.9, "seed": 3, "ignore_eos": True}
 unpack = jax.jit(Plan.unpack, static_argnums=1)
 
 
-def costs(row=1.0, step=2.0, reading=0.1):
+def costs(row=1.0, step=2.0, reading=0.1, start=0.0):
     """A plain round takes 10 ms, a further row `row`, drafting a token `step`, and reading one a share of that."""
-    return Costs([10 + row * rows for rows in range(K + 1)], [step], [step * reading])
+    return Costs([10 + row * rows for rows in range(K + 1)], [step], [step * reading], [start])
 
 
 @functools.lru_cache(maxsize=1)
@@ -45,14 +45,22 @@ def simulate(controller, acceptance, rounds, seed=0):
         tokens = [1] * ([*guesses[:drafted], 0].index(0) + 1)
         reports.append(Report(tokens, drafted, [Proposal(guesses, [level] * proposed)]))
         controller.update(reports[-1])
-        ms += prices.verify[drafted] + proposed * prices.step[0] + bool(proposed) * unread * prices.catch_up[0]
+        ms += (
+            prices.verify[drafted]
+            + proposed * prices.step[0]
+            + bool(proposed) * (unread * prices.catch_up[0] + prices.start[0])
+        )
         unread = 0 if proposed else unread + len(tokens)
     return sum(len(report.tokens) for report in reports) * prices.verify[0] / ms, reports
 
 
 def best_speedup(prices, acceptance):
     lengths = np.arange(K + 1)
-    return max(np.cumsum(acceptance**lengths) * prices.verify[0] / (prices.verify + lengths * prices.step[0]))
+    return max(
+        np.cumsum(acceptance**lengths)
+        * prices.verify[0]
+        / (prices.verify + lengths * prices.step[0] + (lengths > 0) * prices.start[0])
+    )
 
 
 @pytest.mark.parametrize("acceptance", [0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0])
@@ -60,6 +68,13 @@ def best_speedup(prices, acceptance):
 def test_near_the_best_fixed_length_and_never_much_slower_than_none(row, step, acceptance):
     speedup, _ = simulate(Controller(1, [K], costs(row, step), None), acceptance, 800)
     assert speedup > max(0.97, 0.9 * best_speedup(costs(row, step), acceptance))
+
+
+@pytest.mark.parametrize("acceptance", [0.0, 0.3, 0.6, 0.9])
+def test_a_block_drafters_pass_is_weighed_against_its_whole_draft(acceptance):
+    prices = costs(row=0.5, step=0.1, start=9.0)
+    speedup, _ = simulate(Controller(1, [K], prices, None), acceptance, 800)
+    assert speedup > max(0.97, 0.85 * best_speedup(prices, acceptance))
 
 
 def test_rested_drafter_comes_back_when_the_text_suits_it():
@@ -87,7 +102,7 @@ def test_failure_at_one_temperature_is_not_held_against_another():
 
 
 def test_wide_rounds_are_kept_for_runs_of_full_acceptance():
-    controller = Controller(1, [7, 15], Costs([10.0] * 8, [0.0], [0.0]), None)
+    controller = Controller(1, [7, 15], Costs([10.0] * 8, [0.0], [0.0], [0.0]), None)
     for gained, width in [(3, 7), (8, 15), (16, 15), (2, 7)]:
         controller.update(Report([1] * gained, 7, [Proposal([1] * 7, [0] * 7)]))
         assert controller.wanted_width() == width

@@ -84,9 +84,9 @@ def drafts_and_logits(engine, tokens, steps=STEPS):
     """What `engine.propose` gives, and the logits from which it chose. The engine must not have proposed yet."""
     seen, extend = [], Chain.extend
 
-    def recording(chain, ops, logits, last, budget):
+    def recording(chain, ops, logits, *rest):
         jax.debug.callback(lambda values: seen.append(np.array(values[0])), logits, ordered=True)
-        return extend(chain, ops, logits, last, budget)
+        return extend(chain, ops, logits, *rest)
 
     with mock.patch.object(Chain, "extend", recording):
         drafts = engine.propose(tokens, steps)

@@ -1,0 +1,114 @@
+"""A DSpark head as a student. Every position anchors a block.
+
+Two parts are trained in a form that learns from little data, and folded into DSpark's own when the head is written.
+The tapped states are evened out by a norm, whose scale goes into `fc`; the norm after `fc` cancels its divisor. The
+first Markov table is a small MLP of the model's embedding, so that it also serves tokens that the data lacks.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxspec.drafters.dflash import Backbone
+from jaxspec.drafters.dflash_dialects import DflashConfig
+from jaxspec.drafters.dspark import Confidence
+from jaxspec.models.cache import Cache
+from jaxspec.models.layers.linear import Linear, Normalization, PackedMatrix
+from jaxspec.models.ops.interface import Rows
+from jaxspec.models.target import Dimensions
+from jaxspec.training import student
+from jaxspec.training.batches import Batch, Data
+from jaxspec.training.ops import BlockTrainingOps, unrolled_pages
+from jaxspec.training.options import TrainingOptions
+from jaxspec.training.student import HEAD_SIZE, Guesses, Sizes, Start, Student, Tensors
+
+_RANK = 128
+_TABLE_ROWS = 4096  # Made at a time.
+
+
+class DsparkStudent(Student):
+    def __init__(self, config: DflashConfig, tensors: Tensors, ops: BlockTrainingOps, mask: np.ndarray) -> None:
+        weights, width = student.weights_of(tensors, ops), config.target.width
+        self.ops, self.backbone, self.block = ops, Backbone(config, weights), config.block
+        self.mask = tuple(mask.astype(np.float32).tolist())  # A constant, and no weight.
+        self.tap_norm = Normalization(weights.under("tap_norm"), len(config.taps) * width, config.epsilon)
+        self.token_norm = Normalization(weights.under("token_norm"), width, config.epsilon)
+        self.token_up = Linear.named(weights, width, {"token_gate": width, "token_up": width}, activation="swiglu")
+        self.token_down = Linear.named(weights, width, {"token_down": _RANK})
+        self.bias = PackedMatrix(ops, weights.matrix("bias.weight", *weights.shape("bias.weight")))
+        self.confidence = Confidence(weights.under("confidence"), width, _RANK)
+        weights.require_all_used()
+
+    def _previous(self, embedded: Any) -> Any:
+        rows = Rows(jnp.zeros((1, 3), jnp.int32), len(embedded))
+        return self.token_down(self.token_up(jnp.asarray(embedded, jnp.float32), rows, self.token_norm()), rows)
+
+    def __call__(self, batch: Batch, steps: int, vocabulary_rows: int) -> Guesses:
+        count, length = batch.documents.shape
+        texts = Rows.of(jnp.arange(count), jnp.zeros(count), jnp.full(count, length), length)
+        taps = self.ops.norm(jnp.asarray(batch.taps, jnp.float32).reshape(texts.size, -1), texts, self.tap_norm())
+        cache = self.backbone.remember(taps, texts, Cache(unrolled_pages(jnp.asarray(batch.documents))))
+
+        embedded, sequences = (
+            jnp.asarray(batch.embedded, jnp.float32).reshape(texts.size, -1),
+            texts.slot.repeat(length),
+        )
+        blocks = Rows.of(sequences, texts.positions.reshape(-1), jnp.full(texts.size, self.block), self.block)
+        x = jnp.where(jnp.arange(self.block)[:, None] == 0, embedded[:, None], jnp.array(self.mask))
+        hidden = self.backbone(x.reshape(blocks.size, -1), blocks, cache)[0].reshape(count, length, self.block, -1)
+        outputs = [jnp.roll(hidden[:, :, step], step, axis=1) for step in range(steps)]
+        previous = self._previous(embedded)
+        confidence = [
+            self.confidence(each.reshape(texts.size, -1), previous).reshape(count, length) for each in outputs
+        ]
+        return Guesses(
+            jnp.stack(outputs), previous.reshape(count, length, -1), self.bias().arrays[0], jnp.stack(confidence)
+        )
+
+    def tensors(self, data: Data) -> Tensors:
+        backbone, size = self.backbone, data.capture.target.size("vocab_size")
+        pieces = np.split(np.arange(size), range(_TABLE_ROWS, size, _TABLE_ROWS))
+        tensors = {
+            "fc.weight": backbone.fusion.segments[0]().arrays[0] * self.tap_norm().scale,
+            "markov_head.markov_w1.weight": np.concatenate(
+                [self._previous(data.capture.embedding(ids)) for ids in pieces]
+            ),
+            "markov_head.markov_w2.weight": self.bias().arrays[0],
+            "confidence_head.proj.weight": self.confidence.weight[...][None],
+            "confidence_head.proj.bias": self.confidence.bias[...],
+        }
+        norms = student.norm_tensors({"hidden_norm": backbone.context_norm, "norm": backbone.final_norm})
+        return (
+            {name: np.asarray(each) for name, each in tensors.items()}
+            | norms
+            | student.block_tensors(backbone.blocks[0], 0)
+        )
+
+
+def start(options: TrainingOptions, data: Data, taps: tuple[int, ...], dtype: Any) -> Start:
+    target, sizes, block = Dimensions.of(data.capture.target), Sizes(data, options.seed), options.trained_drafts
+    # The target's state reaches the block only through attention, so the values are as wide as the head.
+    settings = student.new_settings(options, data.capture.target, shares_keys=False)
+    width, mask_token = target.width, target.vocabulary - 1
+    config = DflashConfig(settings, taps, target, block, mask_token, True, windows=(0,), causal=(False,))
+    vocabulary = student.draft_vocabulary(data, options.draft_vocabulary)
+    layer = sizes.block(settings, width) | {f"self_attn.{each}_norm": np.ones(HEAD_SIZE) for each in "qk"}
+    matrices = {
+        **{f"layers.0.{name}": values for name, values in layer.items()},
+        **{"tap_norm": sizes.evening(sizes.taps), "fc": sizes.matrix(width, len(taps) * width)},
+        **{"hidden_norm": np.ones(width), "norm": sizes.final_scale, "token_norm": sizes.evening(sizes.embedded)},
+        **{f"token_{each}": sizes.matrix(width, width) for each in ("gate", "up")},
+        **{"token_down": sizes.matrix(_RANK, width), "bias": np.zeros((len(vocabulary.ids), _RANK))},
+        "confidence.proj": np.zeros((1, width + _RANK)),
+    }
+    tensors = {f"{name}.weight": values for name, values in matrices.items()} | {"confidence.proj.bias": np.zeros(1)}
+    keys = {
+        "architectures": ["DSparkDraftModel"],
+        "transformer_layer_config": student.layer_configuration(settings, 1, target.vocabulary, tensors),
+        **{"aux_hidden_state_layer_ids": taps, "block_size": block, "mask_token_id": mask_token},
+        **{"sample_from_anchor": True, "markov_rank": _RANK, "markov_head_type": "vanilla"},
+        **{"enable_confidence_head": True, "confidence_head_with_markov": True},
+    }
+    mask = data.capture.embedding(np.array([mask_token]))[0]
+    return Start(DsparkStudent(config, tensors, BlockTrainingOps(dtype), mask), vocabulary, keys)
