@@ -83,7 +83,8 @@ def measure_file(arguments: argparse.Namespace, path: Path) -> Iterator[tuple[st
     engine = jaxspec.load(str(path), draft="none", context=CONTEXT, threads=arguments.threads)
     with LlamaCppModel(path) as model:
         for label, figure in FIGURES.items():
-            if arguments.selects(label):
+            # llama.cpp's deep cache is made by copying and shifting, which Qwen3.6's does not allow.
+            if arguments.selects(label) and not (figure.is_deep and path.stem.startswith("Qwen")):
                 row = {
                     "file": path.stem,
                     "figure": label,
@@ -93,7 +94,7 @@ def measure_file(arguments: argparse.Namespace, path: Path) -> Iterator[tuple[st
                 }
                 if arguments.ik_server:
                     row["settings"][IK] = ik_version(arguments.ik_server)
-                if figure == FIGURES["1 row"]:
+                if figure == FIGURES["1 row"] and not path.stem.endswith("4L"):  # Those read only a part.
                     let_threads_idle()
                     row["read_bandwidth"] = read_bandwidth()
                 yield f"{path.stem}, {label}", row

@@ -28,6 +28,7 @@ from jaxspec.models.layers.linear import Embedding, Linear, ModuleList, Normaliz
 from jaxspec.models.layers.mlp import GatedMlp
 from jaxspec.models.layers.rope import read_rope, rope_base
 from jaxspec.models.ops.interface import Rows
+from jaxspec.models.sharding import WHOLE, Shard
 from jaxspec.models.target import Stream, Target
 from jaxspec.models.weights import Weights
 
@@ -40,7 +41,7 @@ class Backbone(nnx.Module):
         settings.require("hidden_act", "silu")
         queries = settings.size("num_attention_heads")
         size = settings.size("head_dim", width // queries)
-        self.heads = heads = checked_heads(settings, queries, settings.size("num_key_value_heads", queries), size)
+        heads = checked_heads(settings, queries, settings.size("num_key_value_heads", queries), size)
         self.ops, self.rope = weights.ops, read_rope(settings, size, None)
 
         def norm(weights: Weights, name: str, size: int = width) -> Normalization:
@@ -80,7 +81,7 @@ class Dflash(Follower):
         """`cheap_for` allows savings that change the logits a little, measured against that target."""
         _, width, vocabulary = config.target
         self.backbone = Backbone(config, weights)
-        self.ops, self.heads, self.layers = weights.ops, self.backbone.heads, len(config.windows)
+        self.ops, self.heads, self.layers = weights.ops, self.backbone.blocks[0].attention.heads, len(config.windows)
         self.width, self.boundaries, self.tapped_features = width, config.taps, len(config.taps) * width
         self.block, self.mask_token, self.unused_rows = config.block, config.mask_token, int(not config.predicts_next)
         self.scales, self.rope_base = (
@@ -169,9 +170,10 @@ def build_dflash(
     target: Target,
     quantize: str | None,
     on_read: Callable[[int], None] | None,
+    shard: Shard = WHOLE,
 ) -> Dflash:
     """Without `quantize` it keeps every logit too."""
-    weights = Weights(checkpoint, GGUF_NAMES, target.ops, quantize, on_read, queries_apart=True)
+    weights = Weights(checkpoint, GGUF_NAMES, target.ops, quantize, on_read, queries_apart=True, shard=shard)
     head = Dflash(config, weights, target if quantize else None)
     weights.skip_starting("t2d", "verifier_")  # For training only.
     weights.skip("embed_tokens.weight")

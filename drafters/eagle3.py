@@ -20,6 +20,7 @@ from jaxspec.models.layers.linear import Embedding, Linear, ModuleList, Normaliz
 from jaxspec.models.layers.mlp import GatedMlp
 from jaxspec.models.layers.rope import read_rope, rope_base
 from jaxspec.models.ops.interface import Rows
+from jaxspec.models.sharding import WHOLE, Shard
 from jaxspec.models.target import Stream, Target
 from jaxspec.models.weights import Weights
 
@@ -59,7 +60,7 @@ class Eagle3(Head):
         settings.require("hidden_act", "silu")
         queries = settings.size("num_attention_heads")
         size = settings.size("head_dim", width // queries)
-        self.heads = heads = checked_heads(settings, queries, settings.size("num_key_value_heads", queries), size)
+        heads = checked_heads(settings, queries, settings.size("num_key_value_heads", queries), size)
         divisors = weights.values("rope_freqs.weight", size // 2) if weights.has("rope_freqs.weight") else None
         self.rope, self.rope_base = read_rope(settings, size, divisors), rope_base(settings)
 
@@ -87,7 +88,7 @@ class Eagle3(Head):
         self.fusion = Fusion(config, weights) if config.fuses else None
         self.embedding_norm = read_norm(weights.under(config.layer_name(0)), "input_layernorm")
         self.blocks = ModuleList([block(layer) for layer in range(config.layers)])
-        self.final_norm = read_norm(weights, "norm")
+        self.heads, self.final_norm = self.blocks[0].attention.heads, read_norm(weights, "norm")
 
         vocabulary, token_ids = (
             config.target.vocabulary,
@@ -143,9 +144,10 @@ def build_eagle3(
     target: Target,
     quantize: str | None,
     on_read: Callable[[int], None] | None,
+    shard: Shard = WHOLE,
 ) -> Eagle3:
     """Without `quantize` it keeps every logit too."""
-    weights = Weights(checkpoint, GGUF_NAMES, target.ops, quantize, on_read, queries_apart=True)
+    weights = Weights(checkpoint, GGUF_NAMES, target.ops, quantize, on_read, queries_apart=True, shard=shard)
     head = Eagle3(config, weights, target if quantize else None)
     weights.skip_starting("t2d", "verifier_", "embed_tokens.")  # For training only, or borrowed.
     weights.require_all_used()

@@ -1,4 +1,4 @@
-"""What all heads have in common: a cache that is filled from the target's hidden states, when the head is next asked."""
+"""What all heads have in common: a cache that is filled from the target's hidden states when it is next needed."""
 
 from typing import NamedTuple
 

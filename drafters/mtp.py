@@ -1,7 +1,7 @@
 """Qwen3.5's multi-token prediction head: one more block of the model's own kind, after its final norm."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,9 +15,10 @@ from jaxspec.models.checkpoints import Checkpoint
 from jaxspec.models.errors import InputError
 from jaxspec.models.layers.linear import Embedding, Linear
 from jaxspec.models.loading import FAMILIES, architecture_of
-from jaxspec.models.ops.interface import Rows
+from jaxspec.models.ops.interface import Heads, Rows
 from jaxspec.models.qwen3_5 import Qwen3_5
 from jaxspec.models.settings import Settings
+from jaxspec.models.sharding import WHOLE, Shard
 from jaxspec.models.target import Stream, Target
 from jaxspec.models.weights import Weights
 
@@ -38,7 +39,7 @@ class Mtp(Head):
 
     def __init__(self, settings: Settings, weights: Weights, target: Qwen3_5, trim: bool) -> None:
         depth, width, own = len(target.blocks), target.width, weights.under("mtp")
-        self.ops, self.heads, self.rope, self.layers = weights.ops, target.heads, target.rope, 1
+        self.ops, self.rope, self.layers = weights.ops, target.rope, 1
         self.boundary, self.width, self.tapped_features = depth, width, width
 
         self.embedding_norm = target.read_norm(own.under("pre_fc_norm_embedding"), width)
@@ -46,6 +47,7 @@ class Mtp(Head):
         self.join = Linear.named(own, 2 * width, {"fc": width}, label="fusion")
         block = weights.under(f"model.layers.{depth}") if weights.from_gguf else own.under("layers.0")
         self.block = target.read_block(settings, block, depth)
+        self.heads = cast(Heads, self.block.attention.heads)
         final = own.under("norm") if own.has("norm.weight") else weights.under("model.norm")
         self.final_norm = target.read_norm(final, width)
 
@@ -79,7 +81,11 @@ class Mtp(Head):
 
 
 def build_mtp(
-    checkpoint: Checkpoint, target: Target, quantize: str | None, on_read: Callable[[int], None] | None
+    checkpoint: Checkpoint,
+    target: Target,
+    quantize: str | None,
+    on_read: Callable[[int], None] | None,
+    shard: Shard = WHOLE,
 ) -> Mtp:
     """From the target's own files, or from a file of the head alone. Without `quantize` it keeps every logit too."""
     settings = Settings.of(checkpoint).over(target.defaults)
@@ -96,7 +102,7 @@ def build_mtp(
     settings.require("num_nextn_predict_layers", 1)
 
     names = {**target.gguf_names, **gguf_names(depth)}
-    weights = Weights(checkpoint, names, target.ops, quantize, on_read, queries_apart=True)
+    weights = Weights(checkpoint, names, target.ops, quantize, on_read, queries_apart=True, shard=shard)
     head = Mtp(settings, weights, target, trim=quantize is not None)
     weights.require_all_used(among=_prefixes(target))
     return head

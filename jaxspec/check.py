@@ -1,4 +1,4 @@
-"""Say whether a model and a drafter go together, and whether the drafter is worth it on this machine."""
+"""Say whether a model fits this machine, and whether a drafter suits it. With no model, list the devices."""
 
 import argparse
 import json
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxspec.cli import run_as
-from jaxspec.engine.options import ModelOptions, require_range
+from jaxspec.engine.options import DEFAULT_MODEL, ModelOptions, require_range
 from jaxspec.options import add_model_arguments, model_options, named_drafts
 
 
@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-tokens", type=int, default=48, metavar="N", help="of each answer (default: 48)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_model_arguments(parser)
+    parser.set_defaults(model=None)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -23,16 +24,19 @@ def run(arguments: argparse.Namespace) -> None:
     options, drafts = model_options(arguments), [name for name in named_drafts(arguments) if name != "none"]
     del options["draft_tokens"]
 
-    from jaxspec.engine.loading import outline_model
-    from jaxspec.measuring import pairing
+    from jaxspec.engine.model import outline_model
+    from jaxspec.measuring import pairing, planning
 
     requests = pairing.trial_requests(arguments.prompts)
-    model = outline_model(arguments.model, ModelOptions(**options))
-    report: dict[str, Any] = {"model": pairing.describe_model(model)}
-    if drafts:
-        report |= pairing.try_drafts(model, drafts, requests, arguments.max_tokens)
+    if arguments.model is None and not drafts:
+        report = planning.describe_devices(ModelOptions(**options))
     else:
-        report["drafts"] = pairing.known_drafts(model)
+        model = outline_model(arguments.model or DEFAULT_MODEL, ModelOptions(**options))
+        report = {"model": pairing.describe_model(model), "plan": planning.plan_memory(model, drafts)}
+        if not drafts:
+            report["drafts"] = pairing.known_drafts(model)
+        elif report["plan"]["fits"]:
+            report |= pairing.try_drafts(model, drafts, requests, arguments.max_tokens)
     if arguments.json:
         print(json.dumps(report))
     else:
@@ -45,25 +49,42 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _sections(report: dict[str, Any]) -> Iterator[tuple[str, ...]]:
     """Each is a label and its lines."""
+    if "model" not in report:
+        yield (
+            "Devices",
+            *(f"{each['platform']}: {each['kind']}, {_size(each['free_bytes'])} free" for each in report["devices"]),
+        )
+        yield "Kernels", "{backend}: {why}".format(**report["kernels"])
+        yield "JAX", report["jax"]
+        return
     model = report["model"]
     yield "Model", "{name}: {architecture}, {layers} layers of width {width:,}, {vocabulary:,} tokens".format(**model)
-    if "drafts" in report:
-        yield "Memory", f"{_size(model['weight_bytes'])} of weights"
-        yield "Drafters", *(f"--draft {name}  ({why})" for name, why in report["drafts"].items())
+    yield "Memory", *_plan(report["plan"])
+    yield "Drafters", *(f"--draft {name}  ({why})" for name, why in report.get("drafts", {}).items())
+    if "drafters" not in report:
         return
 
     for drafter in report["drafters"]:
         yield "Drafter", ("{name}: {kind}" + " of width {width:,}" * ("width" in drafter)).format(**drafter)
         yield from ((key.title(), drafter[key]) for key in ("tokenizer", "layers") if key in drafter)
-    memory, shares = report["memory"], [f"{share:.0%}" for share in report["acceptance_by_position"]]
-    parts = ", ".join(f"{part} {_size(count)}" for part, count in memory.items())
-    yield "Memory", f"{_size(sum(memory.values()))}: {parts}"
+    shares = [f"{share:.0%}" for share in report["acceptance_by_position"]]
     yield "Acceptance", f"{', '.join(shares)} at positions 1 to {len(shares)}, over {report['rounds']} rounds"
     yield "Text", "identical to plain decoding" if report["identical_text"] else "DIFFERENT from plain decoding"
     yield "Best length", "{best_draft_tokens}, for an expected {expected_speedup:.2f} times the speed".format(**report)
     yield "Measured", f"{report['measured_speedup']:.2f} times the speed, with the length chosen for each round"
     yield "Also tried", *(f"{flags}: {share:.0%} at position 1" for flags, share in report["tried"].items())
     yield "Verdict", report["verdict"]
+
+
+def _plan(plan: dict[str, Any]) -> Iterator[str]:
+    parts = ", ".join(f"{part} {_size(count)}" for part, count in plan["bytes"].items() if count)
+    where = f" on each of {plan['devices']} devices" * (plan["devices"] > 1)
+    yield f"{_size(sum(plan['bytes'].values()))}{where} with a context of {plan['context']:,}: {parts}"
+    if plan["host_expert_bytes"]:
+        yield f"{_size(plan['host_expert_bytes'])} of experts are in host memory."
+    yield f"It {'fits' if plan['fits'] else 'does not fit'}: {_size(plan['free_bytes'])} is free."
+    if plan["remedies"]:
+        yield f"It would with {', or '.join(plan['remedies'])}."
 
 
 def _size(count: int) -> str:

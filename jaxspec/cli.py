@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jaxspec.models.errors import InputError, notices
+from jaxspec.models.errors import InputError, StuckError, notices
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(arguments)`.
 COMMANDS = ("generate", "bench", "train", "serve", "convert", "check")
@@ -36,8 +36,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         modules[arguments.command].run(arguments)
         sys.stdout.flush()
     except InputError as error:
-        print(f"jaxspec: {error}", file=sys.stderr)
-        sys.exit(2)
+        print(f"jaxspec: {error}", file=sys.stderr, flush=True)
+        (os._exit if isinstance(error, StuckError) else sys.exit)(2)
     except BrokenPipeError:
         _discard_output()
     except OSError as error:  # Such as a full disk.

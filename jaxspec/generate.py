@@ -112,7 +112,19 @@ class _Printer:
 def _finish(result: Result, as_json: bool) -> None:
     if as_json:
         print(json.dumps(dataclasses.asdict(result)), flush=True)
+    if result.stats.experts:
+        print(_expert_summary(**result.stats.experts), file=sys.stderr)
     print(_summary(result.stats), file=sys.stderr)
+
+
+def _expert_summary(
+    hit_rate: float, early_loads_right: float | None, bytes_read_per_token: float, resident_bytes: int, total_bytes: int
+) -> str:
+    return (
+        f"Experts: {hit_rate:.0%} found in memory, {early_loads_right or 0:.0%} of early loads right, "
+        f"{bytes_read_per_token / 1e6:,.1f} MB read a token; "
+        f"{resident_bytes / 1e6:,.0f} of {total_bytes / 1e6:,.0f} MB resident"
+    )
 
 
 def _summary(stats: Stats) -> str:

@@ -70,8 +70,20 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
     choice("backend", "which kernels run the model")
     choice("device", "where the model runs")
-    group.add_argument("--devices", type=int, default=1, metavar="N", help="how many devices (only 1 is supported)")
+    group.add_argument("--devices", type=int, metavar="N", help="divide the model among so many devices (default: 1)")
     count("--threads", "-t", help="threads of the native kernels (default: the usable cores)")
+    group.add_argument(
+        "--expert-memory", metavar="SIZE", help="keep so much of the experts, and read the rest as needed"
+    )
+    group.add_argument("--cpu-moe", "-cmoe", action="store_true", help="keep the experts in host memory, on the CPU")
+
+    group = parser.add_argument_group("several hosts", "Run the same command on each, with its own --process-id.")
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens for the others")
+    group.add_argument("--processes", type=int, metavar="N", help="how many take part")
+    group.add_argument("--process-id", type=int, metavar="I", help="this one's number, from 0")
+    group.add_argument(
+        "--join-timeout", type=int, default=300, metavar="S", help="seconds to wait for them (default: 300)"
+    )
 
 
 def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:

@@ -24,6 +24,8 @@ def run(arguments: argparse.Namespace) -> None:
     require_range("port", arguments.port, 0, 65535, whole=True)
     require_range("parallel", arguments.parallel, 1, 256, whole=True)
     require_range("queue", arguments.queue, 0, whole=True)
+    if arguments.coordinator:
+        raise InputError("The server runs on one host. Leave out --coordinator; --devices uses this host's devices.")
     if arguments.api_key == "":
         raise InputError("--api-key is empty, which would let everyone in. Give a key, or leave the flag out.")
     loading, defaults, drafts = model_options(arguments), sampling_options(arguments), named_drafts(arguments)

@@ -1,9 +1,11 @@
 """Where jaxspec keeps what it saves for itself, and how it writes files."""
 
 import contextlib
+import hashlib
+import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import platformdirs
 
 from jaxspec.models.errors import InputError
 
+_MEASUREMENTS_VERSION = 1
 PARTIAL = ".jaxspec-*.partial"  # What a writer that was killed leaves behind.
 
 
@@ -40,6 +43,18 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> None:
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with replacing(Path(path)) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def remembered(folder: str, identity: Any, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """What `measure` gives, which is asked once for each `identity`. Both are as JSON can hold them."""
+    key = hashlib.sha256(json.dumps([_MEASUREMENTS_VERSION, identity]).encode()).hexdigest()[:24]
+    path = home() / folder / f"{key}.json"
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        return dict(json.loads(path.read_text())[folder])
+    measured = measure()
+    with contextlib.suppress(OSError):  # A home that cannot be written costs only the measurement.
+        write_atomically(path, json.dumps({"version": _MEASUREMENTS_VERSION, folder: measured}))
+    return measured
 
 
 def require_format(contents: Any, path: Path, name: str, version: int) -> None:

@@ -75,6 +75,8 @@ def run(arguments: argparse.Namespace) -> None:
     result = train_head(arguments.model, arguments.out, started=started, **own, **loading)
     if arguments.json:
         print(json.dumps(dataclasses.asdict(result), default=str))
+    elif arguments.process_id:
+        print(f"Process 0 writes the head to {result.path}")
     elif result.command is None:
         print(f"Captured {result.captured_tokens:,} tokens. Train on them with --from-capture {result.path}")
     else:

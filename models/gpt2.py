@@ -1,13 +1,13 @@
 """GPT-2: learned positions, layer norms, GELU, and biases everywhere."""
 
-from typing import Any
-
+import numpy as np
 from flax import nnx
 from jax import Array
 
 from jaxspec.models.cache import Cache
-from jaxspec.models.layers.attention import SelfAttention, checked_heads
-from jaxspec.models.layers.linear import Embedding, Linear, ModuleList, Normalization
+from jaxspec.models.layers.attention import checked_heads, join_attention
+from jaxspec.models.layers.linear import Embedding, ModuleList, Normalization, closing_linear, opening_linear
+from jaxspec.models.matrix import Matrix
 from jaxspec.models.ops.interface import Heads, Rows
 from jaxspec.models.settings import Settings
 from jaxspec.models.target import Stream, Target
@@ -27,23 +27,25 @@ GGUF_NAMES = {
 }
 
 
-def read_linear(weights: Weights, inputs: int, outputs: int, **options: Any) -> Linear:
+def read_layer(weights: Weights, outputs: int, inputs: int) -> tuple[Matrix, np.ndarray]:
     # transformers keeps GPT-2's matrices as [inputs, outputs]; a GGUF has them the usual way.
-    matrix = weights.matrix("weight", outputs, inputs, transposed=not weights.from_gguf)
-    return Linear(weights, [matrix], weights.values("bias", outputs), **options)
+    return weights.matrix("weight", outputs, inputs, transposed=not weights.from_gguf), weights.values("bias", outputs)
 
 
 class Block(nnx.Module):
     def __init__(self, weights: Weights, width: int, inner: int, heads: Heads, epsilon: float) -> None:
         self.attention_norm = Normalization(weights.under("ln_1"), width, epsilon, centered=True)
-        self.attention = SelfAttention(
-            heads,
-            read_linear(weights.under("attn.c_attn"), width, 3 * heads.queries * heads.size, label="qkv"),
-            read_linear(weights.under("attn.c_proj"), heads.queries * heads.size, width, label="attention output"),
-        )
+        attended, split = heads.queries * heads.size, weights.shard.features(inner)
+        matrix, bias = read_layer(weights.under("attn.c_attn"), 3 * attended, width)
+        qkv = list(zip(matrix.split([attended] * 3), np.split(bias, 3), strict=True))
+        self.attention = join_attention(weights, heads, qkv, read_layer(weights.under("attn.c_proj"), width, attended))
         self.mlp_norm = Normalization(weights.under("ln_2"), width, epsilon, centered=True)
-        self.up = read_linear(weights.under("mlp.c_fc"), width, inner, activation="gelu", label="mlp up")
-        self.down = read_linear(weights.under("mlp.c_proj"), inner, width, label="mlp down")
+        up, down = (
+            read_layer(weights.under("mlp.c_fc"), inner, width),
+            read_layer(weights.under("mlp.c_proj"), width, inner),
+        )
+        self.up = opening_linear(weights, [up], [split], activation="gelu", label="mlp up")
+        self.down = closing_linear(weights, down, split, "mlp down")
 
     def __call__(self, x: Stream, rows: Rows, turns: None, cache: Cache, layer: Array) -> tuple[Stream, Cache]:
         x, pages = self.attention(x, self.attention_norm(), rows, turns, cache.pages, layer)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from jaxspec.models.checkpoints import Checkpoint, is_head
 from jaxspec.models.errors import InputError
+from jaxspec.models.expert_store import ExpertStore
 from jaxspec.models.gpt2 import GPT2
 from jaxspec.models.gpt_oss import GptOss
 from jaxspec.models.llama import Llama, Qwen2
@@ -13,6 +14,7 @@ from jaxspec.models.ops.interface import Ops
 from jaxspec.models.qwen3 import Qwen3, Qwen3Moe
 from jaxspec.models.qwen3_5 import Qwen3_5, Qwen3_5Moe
 from jaxspec.models.settings import Settings
+from jaxspec.models.sharding import WHOLE, Shard
 from jaxspec.models.target import Target
 from jaxspec.models.weights import Weights
 
@@ -56,13 +58,18 @@ def family_of(checkpoint: Checkpoint) -> type[Target]:
 
 
 def build_target(
-    checkpoint: Checkpoint, ops: Ops, quantize: str | None = None, on_read: Callable[[int], None] | None = None
+    checkpoint: Checkpoint,
+    ops: Ops,
+    quantize: str | None = None,
+    on_read: Callable[[int], None] | None = None,
+    shard: Shard = WHOLE,
+    store: ExpertStore | None = None,
 ) -> Target:
     """Without `on_read` the model has shapes and no weights, which checks a file before anything large is read."""
     family = family_of(checkpoint)
-    weights = Weights(checkpoint, family.gguf_names, ops, quantize, on_read)
+    weights = Weights(checkpoint, family.gguf_names, ops, quantize, on_read, shard=shard, store=store)
     target = family(Settings.of(checkpoint).over(family.defaults), weights)
     weights.require_all_used()
-    if on_read:
+    if on_read and not shard.rank:
         weights.note_growth()
     return target

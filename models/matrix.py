@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, UInt8
 
 from jaxspec import cpu_kernels
-from jaxspec.models.checkpoints.tensor_types import row_bytes
+from jaxspec.models.checkpoints.tensor_types import BLOCK_SIZES, row_bytes
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 _PIECE_VALUES = 2 << 20
@@ -77,13 +77,26 @@ class Matrix:
             yield start, self.read(start, min(start + step, self.rows))
 
     def take(self, order: np.ndarray) -> "Matrix":
-        """The given rows, in that order. Neighbours in `order` should lie close together."""
+        """The given rows, with zeros for -1. Neighbours in `order` should lie close together."""
 
         def read(start: int, stop: int) -> Stored:
-            wanted = order[start:stop]
-            return self.read(int(wanted.min()), int(wanted.max()) + 1)[wanted - wanted.min()]
+            wanted, rows = order[start:stop], np.zeros((stop - start, self.row_bytes), np.uint8)
+            if len(real := wanted[wanted >= 0]):
+                rows[wanted >= 0] = self.read(int(real.min()), int(real.max()) + 1)[real - real.min()]
+            return rows
 
         return self._derive(read, rows=len(order))
+
+    def take_blocks(self, order: np.ndarray) -> "Matrix":
+        """The given blocks of every row, with zeros for -1."""
+        size, block_bytes = BLOCK_SIZES[self.type]
+
+        def read(start: int, stop: int) -> Stored:
+            blocks = self.read(start, stop).reshape(stop - start, -1, block_bytes).take(order, axis=1)
+            blocks[:, order < 0] = 0
+            return blocks.reshape(stop - start, -1)
+
+        return self._derive(read, columns=len(order) * size)
 
     def split(self, sizes: Sequence[int]) -> list["Matrix"]:
         """Consecutive runs of so many rows."""

@@ -1,5 +1,6 @@
 """Modules as lists of arrays, and their sizes. All of it works on shapes alone too."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -17,7 +18,13 @@ def flatten(module: Module) -> tuple[list[jax.Array], Callable[[Sequence[jax.Arr
 
 
 def byte_count(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    """On one device."""
+
+    def held(leaf: Any) -> int:
+        sharding = getattr(leaf, "sharding", None)
+        return math.prod(sharding.shard_shape(leaf.shape) if sharding else leaf.shape)
+
+    return sum(held(leaf) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def weight_bytes(module: Any) -> int:

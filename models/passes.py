@@ -31,8 +31,8 @@ def run_round(
         # The barriers keep XLA from fusing the tile with whatever surrounds it in one program and not in another.
         tile_tokens, first = piece
         part = Rows.of(rows.slot, rows.start + first, jnp.clip(rows.count - first, 0, tile), tile)
-        cache, results = run(cache, *jax.lax.optimization_barrier((tile_tokens, part)))
-        return cache, jax.lax.optimization_barrier(results)
+        cache, results = run(cache, *target.ops.barrier((tile_tokens, part)))
+        return cache, target.ops.barrier(results)
 
     def join(tiled: Array) -> Array:
         by_span = tiled.reshape(len(tiled), len(tokens), tile, -1).swapaxes(0, 1)

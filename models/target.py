@@ -49,7 +49,7 @@ class Target(nnx.Module):
     defaults: ClassVar[Mapping[str, Any]] = {}  # What the family means by a setting that a file leaves out.
 
     ops: Ops
-    heads: Heads
+    heads: Heads  # Of the whole model. A block has this device's.
     rope: Rope | None
     max_context: int
     embedding: Embedding
@@ -96,7 +96,8 @@ class Target(nnx.Module):
 
     def new_cache(self, slots: int, context: int, format: CacheFormat) -> Cache:
         layers = [block.attention.heads for block in self.blocks]
-        return Cache.for_layers(self.ops, layers, self.heads, slots, context, format)
+        full = next((heads for heads in layers if kind_of(heads) == "pages"), self.heads)
+        return Cache.for_layers(self.ops, layers, full, slots, context, format)
 
     def embed(self, tokens: Int[Array, " rows"], rows: Rows) -> Stream:
         return self.embedding(tokens, rows)
@@ -113,7 +114,7 @@ class Target(nnx.Module):
             x, cache = _run_block(*nnx.split(block), stream[-1], rows, turns, cache, np.int32(earlier[kind]))
             earlier[kind] += 1
             # A tap must not change how XLA fuses a block with the next, and so how it rounds.
-            stream.append(jax.lax.optimization_barrier(x) if self.ops.tile else x)
+            stream.append(self.ops.barrier(x))
         return stream[-1], tuple(stream[boundary] for boundary in taps), cache.after(rows)
 
     def logits(self, x: Stream, rows: Rows) -> Float[Array, "rows vocabulary"]:

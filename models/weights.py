@@ -13,10 +13,12 @@ import numpy as np
 from jaxspec.models.checkpoints import Checkpoint, StoredTensor
 from jaxspec.models.checkpoints.tensor_types import row_bytes
 from jaxspec.models.errors import InputError, notices
+from jaxspec.models.expert_store import ExpertStore
 from jaxspec.models.matrix import FLOAT_TYPES, Matrix, decode
 from jaxspec.models.ops.interface import Ops
 from jaxspec.models.ops.portable.dequantize import DECODERS
 from jaxspec.models.settings import Settings
+from jaxspec.models.sharding import WHOLE, Shard
 from jaxspec.models.stored import fp8_matrix, mxfp4_matrix, plain_matrix
 
 # No kernel runs these, but the gguf package decodes them.
@@ -31,6 +33,7 @@ class Weights:
 
     Without `on_read`, which is told of the bytes as they are read, tensors have shapes and no data.
     `queries_apart` lets attention compute keys and values alone, which a draft head does for most rows.
+    Layers keep only `shard`'s part of themselves, and leave their experts to `store`.
     """
 
     def __init__(
@@ -41,8 +44,10 @@ class Weights:
         quantize: str | None = None,
         on_read: Callable[[int], None] | None = None,
         queries_apart: bool = False,
+        shard: Shard = WHOLE,
+        store: ExpertStore | None = None,
     ) -> None:
-        self.ops, self.queries_apart = ops, queries_apart
+        self.ops, self.queries_apart, self.shard, self.store = ops, queries_apart, shard, store
         self.from_gguf = checkpoint.format == "gguf"
         self._checkpoint = checkpoint
         self._gguf_names = gguf_names
@@ -57,6 +62,15 @@ class Weights:
         scoped = copy.copy(self)
         scoped._prefix = f"{self._prefix}{name}."
         return scoped
+
+    @property
+    def has_data(self) -> bool:
+        return self._on_read is not None
+
+    def computed(self, values: np.ndarray) -> Matrix:
+        """Float32 values that are not in the file, as one of its matrices."""
+        matrix = Matrix.of("F32", values.view(np.uint8), values.shape[1])
+        return matrix if self.has_data else dataclasses.replace(matrix, reader=None)
 
     def has(self, name: str) -> bool:
         return self._stored_name(name) in self._checkpoint.tensors

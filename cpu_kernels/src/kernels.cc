@@ -45,6 +45,12 @@ const Kernels* selected = supported.front();
 
 }  // namespace
 
+#if defined(__x86_64__)
+const bool prefetches_far = __builtin_cpu_is("amd");
+#else
+const bool prefetches_far = false;
+#endif
+
 const Kernels& kernels() { return *selected; }
 const Kernels* supported_kernels(int index) { return index < static_cast<int>(supported.size()) ? supported[index] : nullptr; }
 void select_kernels(const Kernels& chosen) { selected = &chosen; }

@@ -120,6 +120,9 @@ struct Kernels {
   uint32_t (*read_all)(const uint8_t* data, size_t bytes);
 };
 
+// A Zen core has few loads in flight for its first-level cache and many for its second, so it asks further ahead, there.
+extern const bool prefetches_far __attribute__((visibility("hidden")));
+
 // The best set that this processor has, unless `select_kernels` chose another.
 const Kernels& kernels();
 // The sets that this processor can run, best first; null past the last.

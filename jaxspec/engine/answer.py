@@ -41,6 +41,7 @@ class Answer:
     guide: "Guide | None"
     logprobs: int | None
     facts: dict[str, Any]  # The fields of `Stats` that only the engine knows.
+    expert_figures: Callable[[int], dict[str, Any]] | None  # Given the tokens that the target has read.
     deliver: Callable[[Chunk | Exception], None] = lambda chunk: None
     is_over: bool = False  # Any thread may set this, to give the answer up.
 
@@ -119,5 +120,6 @@ class Answer:
             draft_ms=decode_ms * draft_share,
             verify_ms=decode_ms * (1 - draft_share),
             peak_memory_mb=peak_memory_mb(),
+            experts=self.expert_figures(len(self.prompt) - self._cached + decoded) if self.expert_figures else None,
             **self.facts,
         )

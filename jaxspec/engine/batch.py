@@ -10,6 +10,7 @@ from jaxspec.engine.answer import Answer
 from jaxspec.engine.controller import Controller
 from jaxspec.engine.messages import Report
 from jaxspec.engine.session import Session
+from jaxspec.models.expert_store import reporting_failures
 
 _SHARED_CHUNK = 96  # Rows of a prompt between two rounds, on a CPU. Fewer would slow the reading.
 
@@ -35,18 +36,8 @@ class Batch:
         """One chunk of a prompt, or one call's rounds."""
         self._resumed = time.perf_counter()
         try:
-            self._release_finished()
-            self._admit()
-            decoding = {slot: answer for slot, answer in self.running.items() if slot != self._reading}
-            if self._reading is not None and not (decoding and self._just_read):
-                self._read(self._reading, is_alone=not decoding)
-            elif decoding:
-                self._just_read = False
-                self.controller.share_among(len(decoding))
-                if any(answer.is_guided for answer in decoding.values()):
-                    self._guided_round()
-                else:
-                    self._rounds()
+            with reporting_failures():
+                self._step()
         except BaseException as error:  # The host's record may no longer match the device.
             self._abandon(error)
             raise
@@ -57,6 +48,20 @@ class Batch:
         for answer in (*self.waiting, *self.running.values()):
             answer.is_over = True
         self.step()
+
+    def _step(self) -> None:
+        self._release_finished()
+        self._admit()
+        decoding = [answer for slot, answer in self.running.items() if slot != self._reading]
+        if self._reading is not None and not (decoding and self._just_read):
+            self._read(self._reading, is_alone=not decoding)
+        elif decoding:
+            self._just_read = False
+            self.controller.share_among(len(decoding))
+            if any(answer.is_guided for answer in decoding):
+                self._guided_round()
+            else:
+                self._rounds()
 
     def _now(self) -> float:
         """The clock stands still between steps: that time is the caller's."""
@@ -119,7 +124,8 @@ class Batch:
         # An accelerator is given the next round before this one's tokens are read, so that it never waits.
         while len(self._started) <= session.runs_ahead:
             k = controller.wanted_width()
-            if not session.programs.start("round", k).done():
+            # Hosts finish compiling at different times, so they wait.
+            if not session.programs.start("round", k).done() and not session.placement.spans_hosts:
                 k = controller.widths[0]
             self._started.append((k, session.call("round", k, controller.plans(k))))
         self._collect(*self._started.popleft())

@@ -1,11 +1,9 @@
 """What a round costs on this machine: measured once for each model, and kept."""
 
-import contextlib
 import dataclasses
-import hashlib
-import json
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +12,8 @@ from jaxspec.engine.messages import Plan
 from jaxspec.engine.session import Session
 from jaxspec.engine.step import Speculator
 from jaxspec.progress import activity
-from jaxspec.storage import home, write_atomically
+from jaxspec.storage import remembered
 
-FORMAT_VERSION = 2
 _DRAFT_COUNTS = (0, 1, 2, 3, 5, 8, 16)
 _DRAFT_STEPS = 4
 _PROMPT_TOKENS = 32
@@ -45,15 +42,17 @@ class Costs:
 
 def known_costs(session: Session, speculator: Speculator, k: int, identity: object) -> Costs:
     """`identity` is everything that the costs depend on, as JSON can hold it."""
-    key = hashlib.sha256(json.dumps([FORMAT_VERSION, k, identity]).encode()).hexdigest()[:24]
-    path = home() / "costs" / f"{key}.json"
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        return Costs(**json.loads(path.read_text())["costs"])
-    with activity("Measuring this machine, once"):
-        costs = _measure(session, speculator, k)
-    with contextlib.suppress(OSError):  # A home that cannot be written costs only this measurement.
-        write_atomically(path, json.dumps({"version": FORMAT_VERSION, "costs": dataclasses.asdict(costs)}))
-    return costs
+    if session.placement.spans_hosts:  # All must take part, so none may go by its own record.
+        shared = session.placement.agreed(
+            [np.array(each) for each in dataclasses.astuple(_measure(session, speculator, k))]
+        )
+        return Costs(*(each.tolist() for each in shared))
+
+    def measure() -> dict[str, Any]:
+        with activity("Measuring this machine, once"):
+            return dataclasses.asdict(_measure(session, speculator, k))
+
+    return Costs(**remembered("costs", [k, identity], measure))
 
 
 def _measure(session: Session, speculator: Speculator, k: int) -> Costs:
@@ -91,8 +90,8 @@ def _measure(session: Session, speculator: Speculator, k: int) -> Costs:
         return [timed(1, [i], 1), timed(1, [i], 1), timed(1, [i], steps), timed(1)]
 
     sweeps: list[list[float]] = []
-    start = time.perf_counter()
-    while len(sweeps) < _MIN_SWEEPS or (len(sweeps) < _MAX_SWEEPS and time.perf_counter() - start < _SECONDS):
+    deadline = time.perf_counter() + _SECONDS * (not session.placement.spans_hosts)
+    while len(sweeps) < _MIN_SWEEPS or (len(sweeps) < _MAX_SWEEPS and time.perf_counter() < deadline):
         sweeps.append(sweep())
     # More rows are never cheaper, so a time above a wider round's was disturbed.
     verify = np.interp(range(k + 1), counts, np.minimum.accumulate(np.min(sweeps, axis=0)[::-1])[::-1])

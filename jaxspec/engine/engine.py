@@ -15,19 +15,23 @@ from jaxtyping import Float
 from jaxspec.drafters.interface import CONFIDENCE_BINS
 from jaxspec.engine.batch import Batch
 from jaxspec.engine.messages import Plan, Report
+from jaxspec.engine.model import LoadedModel
 from jaxspec.engine.options import DRAFT_OPTIONS, MAX_DRAFT_TOKENS, Request, require_range
+from jaxspec.engine.placement import Placement
 from jaxspec.engine.programs import Programs
 from jaxspec.engine.prompts import Prompt, checked_ids
 from jaxspec.engine.results import Chunk, Result
 from jaxspec.engine.runner import Runner
 from jaxspec.engine.session import Session
-from jaxspec.engine.sources import Drafts, LoadedModel
+from jaxspec.engine.sources import Drafts
 from jaxspec.models.errors import InputError
+from jaxspec.models.expert_store import reporting_failures
 from jaxspec.models.modules import byte_count
-from jaxspec.models.ops.selection import choose_ops
+from jaxspec.models.ops.selection import APPLE_OPS, choose_ops
 
 _ANSWER_ROOM = 1024  # What a default context keeps free for an answer of unstated length.
 _SCORED_ROWS = 32
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu", "metal", "mps")
 
 
 class Engine:
@@ -36,7 +40,7 @@ class Engine:
     def __init__(self, model: LoadedModel, draft: Drafts, draft_tokens: int | str) -> None:
         self.tokenizer = model.tokenizer
         self._model, self._runner = model, Runner(model, draft, draft_tokens)
-        self._lock, self._request = threading.RLock(), 0
+        self._lock, self._request = model.store_lock if model.store else threading.RLock(), 0
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
         """The whole answer. Takes the arguments of `stream`."""
@@ -49,7 +53,7 @@ class Engine:
         """The answer to a text, to chat messages or to token ids, a round at a time. docs/api.md lists the options."""
         [answer] = self._runner.new_answers(prompt, Request(**options))
         chunks: collections.deque[Chunk | Exception] = collections.deque()
-        with self._lock:
+        with self._lock, reporting_failures():
             self._take_session(len(answer.prompt), 1, answer.max_tokens or _ANSWER_ROOM)
             start = time.perf_counter()
             batch = self._runner.prepare(answer.is_guided)
@@ -60,7 +64,7 @@ class Engine:
     def logits(self, token_ids: Sequence[int]) -> Float[np.ndarray, "tokens vocabulary"]:
         """The target's logits after each token, through the configured cache."""
         ids = checked_ids(token_ids, self._model.target.vocabulary_size)
-        with self._lock:
+        with self._lock, reporting_failures():
             return self._take_session(len(ids)).logits(ids, _SCORED_ROWS)
 
     def propose(self, token_ids: Sequence[int], k: int) -> list[int]:
@@ -71,7 +75,7 @@ class Engine:
             return []
         odds = (np.arange(CONFIDENCE_BINS) + 0.5) / CONFIDENCE_BINS
         plan = Plan(k, np.inf, 0, odds, -np.ones(k), -np.arange(1, k + 1))
-        with self._lock:
+        with self._lock, reporting_failures():
             session = self._take_session(len(ids), 1, k + 1)
             session.begin(ids, session.context)
             session.read_prompt(len(ids) - 1)
@@ -82,12 +86,15 @@ class Engine:
     def lower(self, k: int, platform: str = "cuda") -> jax.stages.Lowered:
         """One fused round of `k` drafts for that platform, which this machine need not have."""
         require_range("draft_tokens", k, 0, MAX_DRAFT_TOKENS, whole=True)
-        if platform not in ("cpu", "cuda", "rocm", "tpu"):
-            raise InputError(f"The platform {platform!r} is unknown. Use one of: cpu, cuda, rocm, tpu.")
-        backend = self._model.options.backend
-        ops = choose_ops("auto" if backend == "native" else backend, platform)
-        outline = self._runner.outline(self._model.source.build(ops))
-        return Programs(outline, self._runner.session.capacity, None).lower("round", k, platform)
+        if platform not in _PLATFORMS:
+            raise InputError(f"The platform {platform!r} is unknown. Use one of: {', '.join(_PLATFORMS)}.")
+        model, platform = self._model, "METAL" if platform == "metal" else platform
+        keeps_backend = model.options.backend != "native" and platform not in APPLE_OPS
+        outline = self._runner.outline(
+            model.outline_for(choose_ops(model.options.backend if keeps_backend else "auto", platform))
+        )
+        programs = Programs(outline, self._runner.session.capacity, Placement(model.placement.count))
+        return programs.lower("round", k, platform)
 
     def with_draft(self, draft: Drafts, draft_tokens: int | str = "auto", **options: Any) -> "Engine":
         """An engine with other drafters and its own cache, on the same target weights."""

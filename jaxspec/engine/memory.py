@@ -1,17 +1,24 @@
 """What a model will take, worked out from shapes before anything is allocated."""
 
 import dataclasses
+import math
 
 import jax
 
 from jaxspec import cpu_kernels
+from jaxspec.engine.model import LoadedModel
 from jaxspec.engine.programs import Capacity, new_state
 from jaxspec.engine.slots import read_own
 from jaxspec.engine.step import Speculator
 from jaxspec.models.errors import InputError
-from jaxspec.models.modules import byte_count
+from jaxspec.models.layers.mixture import Mixture
+from jaxspec.models.matrix import FLOAT_TYPES
+from jaxspec.models.modules import byte_count, weight_bytes
 
 _POOL_SHARE = 0.7
+_PACKED_BITS = {"q8_0": 8.5, "q4_0": 4.5}  # For each weight.
+_FILE_BITS = {"Q6_K": 6.6, "Q4_K_M": 4.9, "Q3_K_M": 4.0, "Q2_K": 3.2}
+_MOST_DEVICES, _UNEVENNESS = 64, 1.1
 
 
 def free_memory(device: jax.Device) -> int:
@@ -36,7 +43,7 @@ def _smaller(capacity: Capacity, least: int) -> Capacity | None:
 
 
 def fitting_capacity(
-    speculator: Speculator, capacity: Capacity, *, least: int, unread: int, free: int, name: str
+    model: LoadedModel, speculator: Speculator, capacity: Capacity, *, least: int, unread: int, free: int
 ) -> Capacity:
     """The nearest to `capacity` that fits beside `unread` bytes of weights, with a context of at least `least`."""
     while True:
@@ -46,9 +53,43 @@ def fitting_capacity(
         if unread + state / (_POOL_SHARE if is_spare else 1) <= free:
             return capacity
         if smaller is None:
+            fitting = remedies(model, unread, state, free) + ["a lower --parallel"] * (capacity.slots > 1)
             raise InputError(
-                f"{name} needs {(unread + state) / 1e9:.2f} GB with a context of {capacity.context:,}, and "
-                f"{free / 1e9:.2f} GB is free. Use a smaller quantisation (--quantize q4_0, or a Q4_K_M GGUF), "
-                f"a shorter --context, {'a lower --parallel, ' * (capacity.slots > 1)}or --kv-type q8_0."
+                f"{model.source.checkpoint.name} needs {(unread + state) / 1e9:.2f} GB with a context of "
+                f"{capacity.context:,}, and {free / 1e9:.2f} GB is free. "
+                f"Use {', or '.join(fitting) or 'a smaller model or quantisation, and a shorter --context'}."
             )
         capacity = smaller
+
+
+def remedies(model: LoadedModel, weights: int, state: int, free: int) -> list[str]:
+    """Changes of which each, by an estimate, makes so many bytes of weights and of state fit one device."""
+    tensors, target, count = model.source.checkpoint.tensors.values(), model.target, model.placement.count
+    blocks, on_host = weight_bytes(target.blocks), model.device.platform == "cpu"
+    mixtures = [
+        weight_bytes(block.mlp.stacks) for block in target.blocks if isinstance(getattr(block, "mlp", None), Mixture)
+    ]
+    parameters, file_bytes = (
+        sum(math.prod(tensor.shape) for tensor in tensors),
+        sum(tensor.nbytes for tensor in tensors),
+    )
+    is_float = sum(tensor.nbytes for tensor in tensors if tensor.type in FLOAT_TYPES) > file_bytes / 2
+    bits = _PACKED_BITS.get(model.options.quantize) or 8 * file_bytes / parameters
+    spare, found = free - weights - state, []
+
+    smaller = {f"--quantize {name}": each for name, each in _PACKED_BITS.items() if is_float}
+    smaller |= {f"a {name} GGUF": each for name, each in _FILE_BITS.items()}
+    found += [name for name, each in smaller.items() if weights * (1 - each / bits) >= -spare][:1]
+    if not on_host:
+        counts = range(count + 1, _MOST_DEVICES + 1)
+        found += [f"--devices {n}" for n in counts if (blocks + state) * (1 - _UNEVENNESS * count / n) >= -spare][:1]
+    if count == 1 and weights and (room := sum(mixtures) + spare) > 0:
+        if not on_host:
+            found.append("--cpu-moe")
+        elif _POOL_SHARE * room >= max(mixtures, default=math.inf):
+            found.append(f"--expert-memory {math.ceil(_POOL_SHARE * room / 1e6)}MB")
+    if state > -spare:
+        found += ["a shorter --context"] + ["--kv-type q8_0"] * (
+            model.options.kv_type[0] == "f" and 0.45 * state > -spare
+        )
+    return found

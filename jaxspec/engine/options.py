@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import numbers
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -55,8 +56,14 @@ class ModelOptions:
     kv_rotation: bool = True
     backend: str = "auto"
     device: str = "auto"
-    devices: int = 1
+    devices: int | None = None
     threads: int | None = None
+    expert_memory: int | str | None = None
+    cpu_moe: bool = False
+    coordinator: str | None = None
+    processes: int | None = None
+    process_id: int | None = None
+    join_timeout: int = 300
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -69,8 +76,26 @@ class ModelOptions:
         require_range("max_draft_tokens", self.max_draft_tokens, 0, whole=True)
         require_range("context", self.context, 2, whole=True)
         require_range("threads", self.threads, 1, 256, whole=True)
-        if self.devices != 1:
-            raise InputError(f"--devices is {self.devices!r}, but jaxspec runs a model on one device. Use --devices 1.")
+        require_range("devices", self.devices, 1, whole=True)
+        require_range("processes", self.processes, 2, whole=True)
+        require_range("process_id", self.process_id, 0, (self.processes or 2**31) - 1, whole=True)
+        require_range("join_timeout", self.join_timeout, 1, 86400, whole=True)
+        if len({value is None for value in (self.coordinator, self.processes, self.process_id)}) > 1:
+            raise InputError("--coordinator, --processes and --process-id go together. Give all three, or none.")
+        if self.coordinator is not None and not re.fullmatch(r"\S+:\d{1,5}", self.coordinator):
+            raise InputError(f"--coordinator is {self.coordinator!r}. Give the first process's HOST:PORT.")
+        if (self.expert_bytes or self.cpu_moe) and ((self.devices or 1) > 1 or self.coordinator):
+            raise InputError("--expert-memory and --cpu-moe work with one device. Leave them out, or --devices.")
+
+    @property
+    def expert_bytes(self) -> int | None:
+        if self.expert_memory is None:
+            return None
+        size = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(self.expert_memory).strip().lower())
+        count = size and int(float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index(size[2] or " "))
+        if not count:
+            raise InputError(f"--expert-memory is {self.expert_memory!r}. Give a size such as 8GB or 512MiB.")
+        return count
 
 
 @dataclasses.dataclass(frozen=True)

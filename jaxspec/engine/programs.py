@@ -8,11 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxspec.drafters.interface import Texts
 from jaxspec.engine import slots, step
 from jaxspec.engine.messages import Plan
+from jaxspec.engine.placement import OWN, SAME, Placement
 from jaxspec.models.modules import byte_count, flatten
 from jaxspec.models.ops.interface import PAGE_TOKENS, SAMPLER_WORDS, CacheFormat
 
@@ -60,24 +60,17 @@ def _integers(*shape: int, type: Any = jnp.int32) -> jax.ShapeDtypeStruct:
 class Programs:
     """Each takes the weights, the state and one argument from the host, and returns a result and the state."""
 
-    def __init__(self, speculator: step.Speculator, capacity: Capacity, device: jax.Device | None) -> None:
+    def __init__(self, speculator: step.Speculator, capacity: Capacity, placement: Placement) -> None:
         weights, self._speculator = flatten(speculator)
         self.weights, ops = tuple(weights), speculator.target.ops
         self._burst = 1 if ops.tile else min(LONGEST_BURST, max(1, int(_BURST_BYTES / byte_count(weights))))
-        self._layout, self._device = capacity, device
+        self._capacity, self._placement, self._donated = capacity, placement, (1,) * ops.donates
         self._drafters, self._vocabulary = len(speculator.drafters), speculator.target.vocabulary_size
-        self._placement = {"out_shardings": jax.sharding.SingleDeviceSharding(device)} if device else {}
-        self.new_state = jax.jit(lambda: new_state(speculator, capacity), **self._placement)  # type: ignore[call-overload]
-        self.state_shapes: step.State = self.new_state.eval_shape()
+        empty = jax.jit(lambda: new_state(speculator, capacity))
+        self.new_state = placement.jit(empty, (), OWN)
+        self.state_shapes: step.State = jax.eval_shape(empty)  # On one device.
         self.own_shapes = jax.eval_shape(slots.read_own, self.state_shapes, _integers())
         self._compiled: dict[tuple[str, int], concurrent.futures.Future[Program]] = {}
-
-    def put(self, tree: Any) -> Any:
-        """Values from the host, as a part of the state."""
-        return jax.device_put(tree, self._device, may_alias=False)
-
-    def fetch(self, part: jax.Array) -> np.ndarray:
-        return np.asarray(part)
 
     def lower(self, name: str, size: int, platform: str | None = None) -> jax.stages.Lowered:
         function, argument = self._definition(name, size)
@@ -85,8 +78,11 @@ class Programs:
         def program(weights: tuple[jax.Array, ...], state: step.State, argument: Any) -> tuple[Any, step.State]:
             return function(lambda: self._speculator(weights), state, argument)
 
-        program.__name__ = name
-        traced = jax.jit(program, donate_argnums=1, **self._placement).trace(self.weights, self.state_shapes, argument)  # type: ignore[call-overload]
+        program.__name__, placement = name, self._placement
+        given = (SAME, OWN) if name in ("restore", "write_page") else SAME
+        results = OWN if name in ("save", "read_page") else SAME, OWN
+        jitted = placement.jit(program, (OWN, OWN, given), results, donate_argnums=self._donated)
+        traced = jitted.trace(*placement.spread((self.weights, self.state_shapes)), argument)
         return traced.lower(lowering_platforms=(platform,) if platform else None)
 
     def start(self, name: str, size: int) -> "concurrent.futures.Future[Program]":
@@ -100,7 +96,7 @@ class Programs:
 
     def _definition(self, name: str, size: int) -> tuple[Callable[..., tuple[Any, step.State]], Any]:
         """A program's function, and the shapes of its argument. `size` is its static width or draft length."""
-        count, index, spans = self._layout.slots, _integers(), _integers(1, 3)
+        count, index, spans = self._capacity.slots, _integers(), _integers(1, 3)
         plans = jax.ShapeDtypeStruct((self._drafters, Plan.size(size)), jnp.float32)
         allowed = _integers(count * (size + 1), -(-self._vocabulary // 32), type=jnp.uint32)
         passes: dict[str, tuple[Callable[..., Any], Any]] = {
@@ -113,10 +109,10 @@ class Programs:
         if name in passes:
             function, argument = passes[name]
             return lambda modules, state, given: function(modules(), state, given, size), argument
-        page = jax.eval_shape(slots.read_page, self.state_shapes, index)
+        page, own = self._placement.spread((jax.eval_shape(slots.read_page, self.state_shapes, index), self.own_shapes))
         copies: dict[str, tuple[Callable[..., Any], Any]] = {
             "save": (lambda _, state, slot: (slots.read_own(state, slot), state), index),
-            "restore": (lambda _, state, given: ([], slots.write_own(state, *given)), (index, self.own_shapes)),
+            "restore": (lambda _, state, given: ([], slots.write_own(state, *given)), (index, own)),
             "read_page": (lambda _, state, number: (slots.read_page(state, number), state), index),
             "write_page": (lambda _, state, given: ([], slots.write_page(state, *given)), (index, page)),
         }

@@ -33,6 +33,7 @@ class Stats:
     backend: str
     devices: int
     weight_bytes_per_device: int
+    experts: dict[str, Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

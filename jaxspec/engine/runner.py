@@ -1,12 +1,14 @@
 """A loaded model with its drafters, its state and its compiled programs: what an engine and the server stand on."""
 
 import dataclasses
+import functools
 import os
 import platform
 import secrets
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxspec import cpu_kernels
 from jaxspec.engine import memory
@@ -14,11 +16,12 @@ from jaxspec.engine.answer import Answer
 from jaxspec.engine.batch import Batch
 from jaxspec.engine.controller import Controller
 from jaxspec.engine.costs import known_costs
+from jaxspec.engine.model import LoadedModel
 from jaxspec.engine.options import DEFAULT_CONTEXT, MAX_DRAFT_TOKENS, Request, require_draft_tokens
 from jaxspec.engine.programs import Capacity
 from jaxspec.engine.prompts import Prompt, checked_ids, encode_prompt
 from jaxspec.engine.session import Session
-from jaxspec.engine.sources import Drafts, LoadedModel
+from jaxspec.engine.sources import Drafts
 from jaxspec.engine.step import Speculator
 from jaxspec.models.errors import InputError, notices
 from jaxspec.models.modules import weight_bytes
@@ -67,15 +70,17 @@ class Runner:
 
         self._use_threads()
         total = (not model.is_read) * model.source.file_bytes + sum(draft.file_bytes for draft in self.drafts)
-        with jax.default_device(model.device), reading(model.source.checkpoint.name, total) as on_read:
-            if not model.is_read:
-                model.target, model.is_read = model.source.build(model.target.ops, on_read), True
-            self._speculator = Speculator(model.target, [draft.build(model.target, on_read) for draft in self.drafts])
-        self.session = Session(self._speculator, capacity, model.device)
+        with reading(model.source.checkpoint.name, total) as on_read:
+            model.read(on_read)
+            drafters = [
+                model.placement.build(functools.partial(each.build, model.target, on_read)) for each in self.drafts
+            ]
+        self._speculator = Speculator(model.target, drafters)
+        self.session = Session(self._speculator, capacity, model.placement)
         self._batch: Batch | None = None
 
     def outline(self, target: Target) -> Speculator:
-        return Speculator(target, [draft.build(target, None) for draft in self.drafts])
+        return Speculator(target, [draft.build(target, None, self.model.shard) for draft in self.drafts])
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -87,6 +92,7 @@ class Runner:
             "backend": ops.name,
             "device": device.platform,
             "kernels": cpu_kernels.instruction_set() if ops.name == "native" else device.device_kind,
+            "devices": self.model.placement.count,
             "threads": self._threads,
             "context": self.session.context,
         }
@@ -98,9 +104,14 @@ class Runner:
         encoded, format = encode_prompt(tokenizer, prompt, request)
         ids = checked_ids(encoded, vocabulary_size)
         self._require_short(len(ids), 1)
-        seed = secrets.randbits(64) if request.seed is None else int(request.seed)
+        seed = self._random_seed() if request.seed is None else int(request.seed)
         guide = new_guide(tokenizer, vocabulary_size, ids, format, request.constraint)
-        facts = {"backend": self.model.target.ops.name, "devices": 1, "weight_bytes_per_device": self.weight_bytes}
+        facts = {
+            "backend": self.model.target.ops.name,
+            "devices": self.model.placement.count,
+            "weight_bytes_per_device": self.weight_bytes,
+        }
+        store = self.model.store
         limits = MAX_DRAFT_TOKENS, request.max_draft_tokens, self.model.options.max_draft_tokens
         return [
             Answer(
@@ -114,6 +125,7 @@ class Runner:
                 guide and guide.copy(),
                 request.logprobs,
                 facts | {"compile_ms": 0.0},
+                store and functools.partial(store.figures, store.counts.copy()),
             )
             for choice in range(count)
         ]
@@ -133,7 +145,7 @@ class Runner:
                 if prompt + needed > capacity.context:
                     raise
             if capacity.context > self.session.context:  # Otherwise there is no memory for more, and this will do.
-                self.session = Session(self._speculator, capacity, self.model.device)
+                self.session = Session(self._speculator, capacity, self.model.placement)
         return self.session
 
     def prepare(self, guided: bool = False, everything: bool = False) -> Batch:
@@ -170,6 +182,9 @@ class Runner:
         costs = known_costs(self.session, self._speculator, widths[0], self._identity()) if is_chosen else None
         return Controller(len(self.drafts), widths, costs, fixed, self.model.options.max_draft_tokens)
 
+    def _random_seed(self) -> int:
+        return int.from_bytes(self.model.placement.agreed(np.frombuffer(secrets.token_bytes(8), np.uint32)).tobytes())
+
     def _require_short(self, prompt: int, needed: int) -> None:
         limit = self.model.target.max_context
         if prompt + needed > self.longest_text:
@@ -184,13 +199,15 @@ class Runner:
             cpu_kernels.set_threads(self._threads)
 
     def _fitting(self, capacity: Capacity, least: int, unread: int = 0) -> Capacity:
-        free, name = memory.free_memory(self.model.device), self.model.source.checkpoint.name
-        return memory.fitting_capacity(self._speculator, capacity, least=least, unread=unread, free=free, name=name)
+        free = int(self.model.placement.agreed(np.float32(memory.free_memory(self.model.device))))
+        return memory.fitting_capacity(self.model, self._speculator, capacity, least=least, unread=unread, free=free)
 
     def _identity(self) -> list[Any]:
         """What a round's cost depends on."""
         capacity, shapes = self.session.capacity, [leaf.shape for leaf in self.session.programs.weights]
-        settings = [self.settings[name] for name in ("backend", "kernels", "threads", "kv_type")]
+        settings = [
+            self.settings[name] for name in ("backend", "kernels", "threads", "kv_type", "devices", "expert_memory")
+        ]
         settings += [
             capacity.slots,
             min(capacity.context, _LEAST_CONTEXT),

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxspec.drafters.interface import Texts
 from jaxspec.engine.messages import Report
 from jaxspec.engine.options import MAX_DRAFT_TOKENS
+from jaxspec.engine.placement import Placement
 from jaxspec.engine.prefixes import Prefix, Prefixes
 from jaxspec.engine.programs import LONGEST_BURST, Capacity, Programs
 from jaxspec.engine.slots import with_tables
@@ -43,9 +43,10 @@ class _Slot:
 class Session:
     """Only a round may be started while another's result is still to be collected."""
 
-    def __init__(self, speculator: Speculator, capacity: Capacity, device: jax.Device) -> None:
+    def __init__(self, speculator: Speculator, capacity: Capacity, placement: Placement) -> None:
+        self.placement, device = placement, placement.device
         self.capacity, self.context = capacity, capacity.context
-        self.programs = Programs(speculator, capacity, device)
+        self.programs = Programs(speculator, capacity, placement)
         # Where dead rows are computed too, a CPU is better off with little padding.
         self.chunk = min(self.context, 64 if speculator.target.ops.tile and device.platform == "cpu" else WIDEST_PASS)
         self.runs_ahead = device.platform != "cpu"
@@ -164,7 +165,7 @@ class Session:
         if not text.cached:
             return
         floors = [part.floor for part in self.allocate().cache.snapshot() if part]
-        floor = max((int(self.programs.fetch(each)[slot]) for each in floors), default=0)
+        floor = max((int(self.placement.fetch(each)[slot]) for each in floors), default=0)
         pages = np.array(text.pages[: _pages_for(text.cached)])
         prefix = Prefix(np.array(text.tokens[: text.cached + 1]), text.cached, floor, pages)
         self.prefixes.make_room_for(prefix)
@@ -181,7 +182,7 @@ class Session:
                 self._pages_changed = True
 
     def _up_to_date(self, state: State) -> State:
-        capacity, put = self.capacity, self.programs.put
+        capacity, put = self.capacity, self.placement.put
         if self._pages_changed:
             table = np.zeros((capacity.slots, _pages_for(self.context)), np.int32)
             for slot, text in self._slots.items():

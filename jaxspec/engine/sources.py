@@ -1,12 +1,9 @@
 """Models and drafters as the user named them: checked by their headers first, and read only then."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
-
-import jax
 
 from jaxspec.drafters import dflash_dialects, eagle3_dialects
 from jaxspec.drafters.dflash import build_dflash
@@ -20,10 +17,11 @@ from jaxspec.engine.options import ModelOptions
 from jaxspec.engine.trained_heads import trained_head
 from jaxspec.models.checkpoints import Checkpoint, has_mtp, is_head, open_checkpoint
 from jaxspec.models.errors import InputError, notices
+from jaxspec.models.expert_store import ExpertStore
 from jaxspec.models.loading import build_target
-from jaxspec.models.modules import weight_bytes
 from jaxspec.models.ops.interface import Ops
 from jaxspec.models.qwen3_5 import Qwen3_5
+from jaxspec.models.sharding import WHOLE, Shard
 from jaxspec.models.target import Target
 from jaxspec.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -43,14 +41,14 @@ class ModelSource:
     def file_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.checkpoint.tensors.values())
 
-    def build(self, ops: Ops, on_read: OnRead = None) -> Target:
-        return build_target(self.checkpoint, ops, self.quantize, on_read)
+    def build(self, ops: Ops, on_read: OnRead = None, shard: Shard = WHOLE, store: ExpertStore | None = None) -> Target:
+        return build_target(self.checkpoint, ops, self.quantize, on_read, shard, store)
 
 
 @dataclasses.dataclass(frozen=True)
 class DraftSource:
     name: str
-    build: Callable[[Target, OnRead], Drafter]
+    build: Callable[[Target, OnRead, Shard], Drafter]
     file_bytes: int = 0
     about: str = ""  # What the user should know of how it was read.
 
@@ -89,9 +87,9 @@ class DraftOpener:
 
     def _open(self, name: DraftName) -> DraftSource:
         if isinstance(name, Drafter):
-            return DraftSource(type(name).__name__, lambda target, on_read: name)
+            return DraftSource(type(name).__name__, lambda *_: name)
         if name == "ngram":
-            return DraftSource("ngram", lambda target, on_read: NgramDrafter())
+            return DraftSource("ngram", lambda *_: NgramDrafter())
         if name == "mtp":
             if not self.has_mtp:
                 raise InputError(
@@ -110,7 +108,9 @@ class DraftOpener:
         if is_head(checkpoint):
             return self._mtp(checkpoint.name, checkpoint) if has_mtp(checkpoint) else self._head(source)
         return DraftSource(
-            checkpoint.name, lambda target, on_read: ModelDrafter(source.build(target.ops, on_read)), source.file_bytes
+            checkpoint.name,
+            lambda target, *reading: ModelDrafter(source.build(target.ops, *reading)),
+            source.file_bytes,
         )
 
     @property
@@ -120,7 +120,7 @@ class DraftOpener:
     def _mtp(self, name: str, checkpoint: Checkpoint) -> DraftSource:
         return DraftSource(
             name,
-            lambda target, on_read: build_mtp(checkpoint, target, self._head_type, on_read),
+            lambda target, *reading: build_mtp(checkpoint, target, self._head_type, *reading),
             mtp_bytes(checkpoint, self.target),
         )
 
@@ -135,28 +135,7 @@ class DraftOpener:
         config = dialects.read_config(checkpoint, self.target.dimensions, options.draft_layers, options.draft_rope_base)
         return DraftSource(
             checkpoint.name,
-            lambda target, on_read: build(checkpoint, config, target, self._head_type, on_read),
+            lambda target, *reading: build(checkpoint, config, target, self._head_type, *reading),
             source.file_bytes,
             f"reads the inputs of layers {','.join(map(str, config.taps))} ({config.taps_origin})",
         )
-
-
-@dataclasses.dataclass
-class LoadedModel:
-    """What engines with different drafters share. The target has only shapes until the first engine reads it."""
-
-    source: ModelSource
-    target: Target
-    tokenizer: Tokenizer
-    options: ModelOptions
-    device: jax.Device
-    is_read: bool = False
-    described: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # Heads that the user was told of.
-
-    @functools.cached_property
-    def weight_bytes(self) -> int:
-        return weight_bytes(self.target)
-
-    @property
-    def drafts(self) -> DraftOpener:
-        return DraftOpener(self.source, self.target, self.tokenizer, self.options)

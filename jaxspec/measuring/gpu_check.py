@@ -16,8 +16,8 @@ import numpy as np
 from jaxspec.drafters.small_model import ModelDrafter
 from jaxspec.engine import memory
 from jaxspec.engine.engine import Engine
+from jaxspec.engine.model import LoadedModel, ModelSource
 from jaxspec.engine.options import ModelOptions
-from jaxspec.engine.sources import LoadedModel, ModelSource
 from jaxspec.measuring.op_timing import FWHT_SIZES, copy_bandwidth, fwht_times, pass_timer
 from jaxspec.measuring.random_models import LLAMA_8B, Shape, random_llama
 from jaxspec.measuring.steps_command import medians
@@ -88,7 +88,11 @@ def check_text(ops: Ops, device: jax.Device, scale: Scale) -> Iterator[Finding]:
     def engine_for(target: Target, cache: str) -> Engine:
         options = ModelOptions(context=512, kv_type=cache, backend=target.ops.name)
         return Engine(
-            LoadedModel(source, target, load_tokenizer(source.checkpoint), options, device, True), None, "auto"
+            LoadedModel(
+                source, target, load_tokenizer(source.checkpoint), options, Placement(1, [device]), is_read=True
+            ),
+            None,
+            "auto",
         )
 
     target = source.build(ops, _ignore)

@@ -23,11 +23,11 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxspec.engine.runtime import configure_jax
     from jaxspec.measuring import gpu_check
     from jaxspec.measuring.machine import describe_machine
-    from jaxspec.models.ops.selection import choose_device, choose_ops
+    from jaxspec.models.ops.selection import choose_devices, choose_ops
 
     start = time.perf_counter()
     configure_jax()
-    device = choose_device(None if arguments.small else "gpu")
+    device = choose_devices(None if arguments.small else "gpu")[0]
     ops, scale = choose_ops("pallas", device.platform), gpu_check.SMALL if arguments.small else gpu_check.FULL
     scale = scale._replace(shape=scale.shape._replace(layers=arguments.layers or scale.shape.layers))
 

@@ -32,11 +32,11 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxspec.measuring.machine import describe_machine
     from jaxspec.models.modules import weight_bytes
     from jaxspec.models.ops.interface import CacheFormat
-    from jaxspec.models.ops.selection import choose_device, choose_ops
+    from jaxspec.models.ops.selection import choose_devices, choose_ops
     from jaxspec.progress import activity, reading
 
     configure_jax()
-    device = choose_device(None if options["device"] == "auto" else options["device"])
+    device = choose_devices(None if options["device"] == "auto" else options["device"])[0]
     ops, generic = (choose_ops(backend, device.platform) for backend in (options["backend"], "xla"))
     if ops == generic:
         raise InputError("bench kernels compares kernels with the xla backend. Use --backend native or pallas.")

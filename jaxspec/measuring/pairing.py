@@ -15,7 +15,8 @@ from jaxspec.drafters.published import published_heads
 from jaxspec.drafters.small_model import ModelDrafter
 from jaxspec.engine.costs import Costs
 from jaxspec.engine.engine import Engine
-from jaxspec.engine.sources import DraftSource, LoadedModel
+from jaxspec.engine.model import LoadedModel
+from jaxspec.engine.sources import DraftSource
 from jaxspec.engine.trained_heads import trained_head
 from jaxspec.measuring.comparison import BASELINE, run_trials, summarise, warm_up
 from jaxspec.measuring.energy import EnergyMeter
@@ -61,7 +62,7 @@ def known_drafts(model: LoadedModel) -> dict[str, str]:
 
 def try_drafts(model: LoadedModel, drafts: list[str], requests: list[Request], max_tokens: int) -> dict[str, Any]:
     sources = model.drafts.open_all(drafts)
-    outlines = [source.build(model.target, None) for source in sources]
+    outlines = [source.build(model.target, None, model.shard) for source in sources]
     sampling = {"max_tokens": max_tokens, "temperature": 0.0, "seed": 0}
     chosen = Engine(model, drafts, "auto")
     engines = {BASELINE: chosen.with_draft(None), _FIXED: chosen.with_draft(drafts, _POSITIONS), "auto": chosen}
@@ -87,7 +88,6 @@ def try_drafts(model: LoadedModel, drafts: list[str], requests: list[Request], m
     working = max(tried, key=tried.__getitem__) if max(tried.values(), default=0) > 2 * survival[0] + 0.05 else None
     report = {
         "drafters": list(map(_describe_drafter, sources, outlines)),
-        "memory": chosen.memory,
         "rounds": rounds,
         "acceptance_by_position": survival,
         "identical_text": fixed["identical_text"] and automatic["identical_text"],

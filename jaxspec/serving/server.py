@@ -9,7 +9,7 @@ from typing import Any
 
 import uvicorn
 
-from jaxspec.engine.loading import outline_model
+from jaxspec.engine.model import outline_model
 from jaxspec.engine.options import ModelOptions, Request
 from jaxspec.engine.runner import Runner
 from jaxspec.engine.sources import Drafts
@@ -57,11 +57,9 @@ def serve(listener: socket.socket, runner: Runner, defaults: dict[str, Any], que
     host, port = listener.getsockname()[:2]
     if not api_key and not ipaddress.ip_address(host).is_loopback:
         notices.warning("Warning: whoever can reach %s can use this server. Give it an --api-key.", host)
-    cache = byte_count(runner.session.programs.state_shapes.cache) / 1e9
-    tokens = max(capacity.pool_tokens, capacity.context)
-    notices.info(
-        f"{capacity.slots} slots share a cache of {tokens:,} tokens ({cache:.2f} GB); a text may have {capacity.context:,}."
-    )
+    pool = f"{max(capacity.pool_tokens, capacity.context):,} tokens"
+    pool += f" ({byte_count(runner.session.programs.state_shapes.cache) / 1e9:.2f} GB)"
+    notices.info("%d slots share a cache of %s. A text may have %s.", capacity.slots, pool, f"{capacity.context:,}")
     # uvicorn raises the signal again when it has stopped, which would make a clean end look like a kill.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     listener.listen()

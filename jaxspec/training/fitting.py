@@ -11,6 +11,7 @@ import optax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxspec.engine.placement import Placement
 from jaxspec.models.errors import InputError, notices
 from jaxspec.models.modules import flatten
 from jaxspec.progress import stage
@@ -29,8 +30,15 @@ _DECAY = 0.05
 _FINE_TUNING_SHARE = 0.1
 
 
-def batch_tokens(options: TrainingOptions, devices: list[jax.Device]) -> int:
-    return options.batch_tokens or len(devices) * (1024 if devices[0].platform == "cpu" else 4096)
+def batch_tokens(options: TrainingOptions, everywhere: Placement) -> int:
+    return options.batch_tokens or everywhere.count * (1024 if everywhere.device.platform == "cpu" else 4096)
+
+
+def _put(tree: Any, sharding: NamedSharding) -> Any:
+    """Every host has all of the values."""
+    return jax.tree.map(
+        lambda each: jax.make_array_from_callback(each.shape, sharding, np.asarray(each).__getitem__), tree
+    )
 
 
 def _are_matrices(weights: list[Array]) -> list[bool]:
@@ -59,22 +67,22 @@ def _schedule(progress: float) -> float:
 
 
 class Fitter:
-    def __init__(self, run: Run, head: Student, vocabulary: Vocabulary, data: Data, devices: list[jax.Device]) -> None:
-        options, mesh = run.options, Mesh(np.array(devices), ("data",))
-        self._run, self._data = run, data
+    def __init__(self, run: Run, head: Student, vocabulary: Vocabulary, data: Data, everywhere: Placement) -> None:
+        options, mesh, count = run.options, Mesh(np.array(everywhere.devices), ("data",)), everywhere.count
+        self._run, self._data, self._agreed = run, data, everywhere.agreed
         self._everywhere, self._split = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("data"))
-        self._sequences = len(devices) * max(1, round(batch_tokens(options, devices) / data.length / len(devices)))
+        self._sequences = count * max(1, round(batch_tokens(options, everywhere) / data.length / count))
         usual_rate = (
             _RATES[options.optimizer]
             * (576 / vocabulary.teacher.shape[1]) ** 0.5
             * (_FINE_TUNING_SHARE if options.init else 1)
         )
         self._rate = options.learning_rate or usual_rate
-        self._vocabulary = jax.device_put(vocabulary, self._everywhere)
+        self._vocabulary = _put(vocabulary, self._everywhere)
 
         weights, self._head = flatten(head)
         optimizer = _optimizer(options.optimizer)
-        self._state = jax.device_put((weights, optimizer.init(weights)), self._everywhere)
+        self._state = _put((weights, optimizer.init(weights)), self._everywhere)
 
         @functools.partial(jax.jit, donate_argnums=0, out_shardings=self._everywhere)
         def step(state: Any, vocabulary: Vocabulary, batch: Batch, rate: Array) -> tuple[Any, Array]:
@@ -87,7 +95,10 @@ class Fitter:
             return ([each + rate * update for each, update in zip(weights, updates, strict=True)], moments), value
 
         self._step = step
-        self._hits = jax.jit(lambda weights, *data: count_hits(self._head(weights), data[0], data[1], POSITIONS))
+        self._hits = jax.jit(
+            lambda weights, *data: count_hits(self._head(weights), data[0], data[1], POSITIONS),
+            out_shardings=self._everywhere,
+        )
 
     def fit(self, deadline: float | None) -> Student:
         """For the run's steps, or until it has spent `deadline` seconds."""
@@ -101,7 +112,7 @@ class Fitter:
         batches = self._data.training_batches(self._sequences, options.seed, step)
         with stage("Fitting") as show:
             while progress < 1:
-                batch, rate = jax.device_put(next(batches), self._split), self._rate * _schedule(progress)
+                batch, rate = _put(next(batches), self._split), self._rate * _schedule(progress)
                 self._state, loss = self._step(self._state, self._vocabulary, batch, np.float32(rate))
                 step, losses = step + 1, [*losses, self._finite(float(loss), step)]
                 if deadline is None:
@@ -109,7 +120,9 @@ class Fitter:
                 else:
                     progress = resumed_at + (1 - resumed_at) * (run.seconds - started) / max(deadline - started, 1e-9)
                 is_due = int(progress * _EVALUATIONS) > int(last["progress"] * _EVALUATIONS)
-                if is_due or run.seconds - saved_at > _LONGEST_INTERVAL_S:
+                is_due |= run.seconds - saved_at > _LONGEST_INTERVAL_S
+                progress, is_due = np.asarray(self._agreed(np.array([progress, is_due], np.float32))).tolist()
+                if is_due or progress >= 1:
                     self._finite(float(sum(jnp.abs(each).max() for each in self._state[0])), step)
                     last = {"step": step, "progress": min(progress, 1.0), "loss": float(np.mean(losses)), "rate": rate}
                     last |= {"tokens": step * batch.documents.size, "acceptance": self.acceptance()}
@@ -117,11 +130,11 @@ class Fitter:
                     saved_at, losses = run.seconds, []
                 held_out = " ".join(f"{share:.0%}" for share in last.get("acceptance", ())) or "not yet known"
                 show(progress, f"step {step}, loss {float(loss):.3f}, held-out acceptance {held_out}")
-        return self._head(self._state[0])
+        return self._head([jnp.asarray(np.asarray(each)) for each in self._state[0]])
 
     def acceptance(self) -> list[float]:
         """The share of greedy drafts on held-out answers that survive each position."""
-        batches = (jax.device_put(each, self._split) for each in self._data.held_out_batches(self._sequences))
+        batches = (_put(each, self._split) for each in self._data.held_out_batches(self._sequences))
         starts, *survivors = np.sum([self._hits(self._state[0], self._vocabulary, each) for each in batches], axis=0)
         return [float(count / max(starts, 1)) for count in survivors]
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxspec.engine.memory import free_memory
-from jaxspec.engine.sources import LoadedModel
+from jaxspec.engine.model import LoadedModel
 from jaxspec.models.cache import Cache
 from jaxspec.models.modules import byte_count, flatten
 from jaxspec.models.ops.interface import SAMPLER_WORDS, CacheFormat, Rows, sampler_row
@@ -67,7 +67,7 @@ class Writer:
 
         weights, with_weights = flatten(target)
 
-        @functools.partial(jax.jit, donate_argnums=1)
+        @functools.partial(jax.jit, donate_argnums=(1,) * target.ops.donates)
         def read(weights: list[Array], *arguments: Array) -> tuple[Array, Array, Cache]:
             return _read(with_weights(weights), taps, *arguments)  # type: ignore[arg-type]
 

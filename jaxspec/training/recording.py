@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxspec.engine.sources import LoadedModel
+from jaxspec.engine.model import LoadedModel
 from jaxspec.engine.trained_heads import fingerprint
 from jaxspec.models.errors import InputError, notices
 from jaxspec.models.layers.linear import PackedMatrix

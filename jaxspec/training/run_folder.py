@@ -12,12 +12,13 @@ import filelock
 import jax
 
 from jaxspec.engine.options import flag
-from jaxspec.models.checkpoints.files import read_json
+from jaxspec.models.checkpoints.files import read_json, read_optional_json
 from jaxspec.models.errors import InputError
 from jaxspec.storage import PARTIAL, require_format, write_atomically
 from jaxspec.training.options import TrainingOptions
 
 FORMAT, FORMAT_VERSION = "jaxspec-training-run", 1
+_SHOWING_UP_S = 120
 _RECORD, _METRICS, _LOCK = "run.json", "metrics.jsonl", ".lock"
 
 
@@ -25,6 +26,7 @@ class Run:
     def __init__(self, folder: Path, options: TrainingOptions, record: dict[str, Any], started: float) -> None:
         self.folder, self.options, self._record = folder, options, record
         self._origin = started - record["seconds"]
+        self.is_owner = jax.process_index() == 0  # Other hosts share only in the checkpoints.
         self.metrics: list[dict[str, Any]] = record["metrics"]
 
     @property
@@ -38,7 +40,8 @@ class Run:
 
     def save(self, **changes: Any) -> None:
         self._record |= changes | {"seconds": self.seconds, "metrics": self.metrics}
-        write_atomically(self.folder / _RECORD, json.dumps(self._record, indent=1))
+        if self.is_owner:
+            write_atomically(self.folder / _RECORD, json.dumps(self._record, indent=1))
 
     def checkpoint(self, metrics: dict[str, Any], state: Any) -> None:
         """The record names a checkpoint only once that is whole, and an older one goes only after that."""
@@ -58,7 +61,8 @@ class Run:
             return step, jax.tree.unflatten(tree, manager.restore(step, args=_orbax().args.StandardRestore(leaves)))
 
     def _keep_only_the_last(self) -> None:
-        write_atomically(self.folder / _METRICS, "".join(json.dumps(line) + "\n" for line in self.metrics))
+        if self.is_owner:
+            write_atomically(self.folder / _METRICS, "".join(json.dumps(line) + "\n" for line in self.metrics))
         with self._checkpoints() as manager:
             for step in set(manager.all_steps()) - {line["step"] for line in self.metrics[-1:]}:
                 manager.delete(step)
@@ -120,6 +124,18 @@ def open_run(folder: Path, options: TrainingOptions, settings: dict[str, Any], s
         yield run
     finally:
         lock.release()
+
+
+@contextlib.contextmanager
+def follow_run(folder: Path, options: TrainingOptions, settings: dict[str, Any], started: float) -> Iterator[Run]:
+    """On the other hosts: the run in the shared folder, once the first host has its data."""
+    deadline = time.monotonic() + _SHOWING_UP_S
+    while not (record := read_optional_json(folder / _RECORD)).get("captured"):
+        if not record and time.monotonic() > deadline:
+            raise InputError(f"Process 0's run has not appeared in {folder}. Give all hosts one shared --out.")
+        time.sleep(0.2)
+    _require_same(folder, record["settings"], json.loads(json.dumps(settings, default=os.fspath)))
+    yield Run(folder, options, record, started)
 
 
 def _require_same(folder: Path, stored: dict[str, Any], given: dict[str, Any]) -> None:

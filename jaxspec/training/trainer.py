@@ -14,18 +14,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxspec.drafters.head_files import require_taps
+from jaxspec.engine.devices import all_devices, require_count
 from jaxspec.engine.engine import Engine
-from jaxspec.engine.loading import outline_model
+from jaxspec.engine.model import LoadedModel, outline_model
 from jaxspec.engine.options import ModelOptions
-from jaxspec.engine.runtime import configure_jax
-from jaxspec.engine.sources import LoadedModel
+from jaxspec.engine.placement import Placement
 from jaxspec.engine.trained_heads import fingerprint, remember_head
 from jaxspec.measuring.comparison import BASELINE, Trial, run_trials, summarise, warm_up
 from jaxspec.measuring.energy import EnergyMeter
 from jaxspec.measuring.workloads import Request, built_in_workloads
 from jaxspec.models.errors import InputError, notices
 from jaxspec.models.modules import weight_bytes
-from jaxspec.models.ops.selection import choose_device
 from jaxspec.models.target import Dimensions
 from jaxspec.progress import activity
 from jaxspec.training import dspark, eagle3, export
@@ -34,7 +33,7 @@ from jaxspec.training.capture import Capture
 from jaxspec.training.fitting import POSITIONS, Fitter, batch_tokens
 from jaxspec.training.options import Location, TrainingOptions
 from jaxspec.training.recording import open_capture, record
-from jaxspec.training.run_folder import Run, open_run, require_usable
+from jaxspec.training.run_folder import Run, follow_run, open_run, require_usable
 from jaxspec.training.samples import open_samples
 
 _CAPTURING_SHARE = 0.45
@@ -70,9 +69,13 @@ def train_head(model: Location | None, out: Location, *, started: float | None =
     own = {field.name for field in dataclasses.fields(TrainingOptions)}
     options = TrainingOptions(**{name: value for name, value in keywords.items() if name in own})
     model_options = ModelOptions(**{name: value for name, value in keywords.items() if name not in own})
-    require_usable(folder)
-    configure_jax()
-    devices = jax.devices(choose_device(None if model_options.device == "auto" else model_options.device).platform)
+    if not model_options.process_id:
+        require_usable(folder)
+    devices = all_devices(model_options)
+    require_count(model_options.devices or 1, devices)
+    everywhere = Placement(model_options.devices or len(devices), devices[: model_options.devices])
+    # The head is fitted on all of them. The target runs on one, on the first host.
+    model_options = dataclasses.replace(model_options, devices=1, coordinator=None, processes=None, process_id=None)
     loaded = None if model is None else outline_model(model, model_options)
     capture = None if options.from_capture is None else _given_capture(options.from_capture, loaded)
     if loaded is None and capture is None:
@@ -86,28 +89,32 @@ def train_head(model: Location | None, out: Location, *, started: float | None =
         context = min(options.max_length, loaded.target.max_context)
         samples = open_samples(loaded.tokenizer, options, context)
 
-    with open_run(folder, options, _settings(options, loaded, capture, taps), started) as run:
+    everywhere.agreed(0)  # Hosts must connect at about the same time, and later one may be long in capturing.
+    with (follow_run if jax.process_index() else open_run)(
+        folder, options, _settings(options, loaded, capture, taps), started
+    ) as run:
         if capture is None:
             assert loaded
             if not run.is_captured:
                 Engine(loaded, None, 0)  # Reads the weights, if they fit.
                 capture = open_capture(folder / "capture", loaded, taps, not options.prompts)
                 deadline = options.seconds and options.seconds * (0.98 if options.capture_only else _CAPTURING_SHARE)
-                record(run, capture, loaded, samples, context, _sample_count(options, devices), deadline)
+                record(run, capture, loaded, samples, context, _sample_count(options, everywhere), deadline)
                 run.save(captured=True)
                 loaded = outline_model(model, model_options)  # type: ignore[arg-type]
                 gc.collect()  # The target's weights are not needed again until the end.
             capture = Capture(folder / "capture")
+        run.save(captured=True)
         if options.capture_only:
             return Trained(folder, capture.token_count)
-        return _fit_and_export(run, Data(capture, taps), taps, init, loaded, devices)
+        return _fit_and_export(run, Data(capture, taps), taps, init, loaded, everywhere)
 
 
 def _fit_and_export(
-    run: Run, data: Data, taps: tuple[int, ...], init: Any, loaded: LoadedModel | None, devices: list[jax.Device]
+    run: Run, data: Data, taps: tuple[int, ...], init: Any, loaded: LoadedModel | None, everywhere: Placement
 ) -> Trained:
     options, capture = run.options, data.capture
-    dtype = jnp.float32 if devices[0].platform == "cpu" else jnp.bfloat16
+    dtype = jnp.float32 if everywhere.device.platform == "cpu" else jnp.bfloat16
     start = (
         dspark.start(options, data, taps, dtype)
         if options.kind == "dspark"
@@ -119,7 +126,9 @@ def _fit_and_export(
     )
     budget = options.seconds
     deadline = budget and budget - min(_MEASURING_SHARE * budget, _MOST_MEASURING_S) * bool(loaded)
-    head = Fitter(run, start.student, start.vocabulary, data, devices).fit(deadline)
+    head = Fitter(run, start.student, start.vocabulary, data, everywhere).fit(deadline)
+    if not run.is_owner:
+        return Trained(run.folder, capture.token_count, run.metrics[-1]["acceptance"])
     export.write_head(run.folder, options.kind, start, head.tensors(data), capture)
     export.write_plot(run.folder, run.metrics)
     del head, start
@@ -197,10 +206,10 @@ def _choose_taps(
     return taps
 
 
-def _sample_count(options: TrainingOptions, devices: list[jax.Device]) -> int | None:
+def _sample_count(options: TrainingOptions, everywhere: Placement) -> int | None:
     if options.samples or not options.steps:
         return options.samples
-    return max(8, options.steps * batch_tokens(options, devices) // (_EPOCHS * options.answer_tokens))
+    return max(8, options.steps * batch_tokens(options, everywhere) // (_EPOCHS * options.answer_tokens))
 
 
 def _settings(

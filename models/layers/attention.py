@@ -1,15 +1,30 @@
 """Self-attention between its two projections."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxspec.models.errors import InputError
-from jaxspec.models.layers.linear import Linear, Normalization, parameter, value_of
+from jaxspec.models.layers.linear import (
+    Layer,
+    Linear,
+    ModuleList,
+    Normalization,
+    closing_linear,
+    opening_linear,
+    parameter,
+    read_layer,
+    value_of,
+)
 from jaxspec.models.ops.interface import Heads, HeadWeights, Norm, Pages, Rows
 from jaxspec.models.settings import Settings
+from jaxspec.models.sharding import Split, summed
 from jaxspec.models.weights import Weights
 
 MAX_HEAD_SIZE = 512
@@ -24,6 +39,25 @@ def checked_heads(settings: Settings, queries: int, kv: int, size: int) -> Heads
     return Heads(queries, kv, size, scale=size**-0.5)
 
 
+class NormsAcrossDevices(nnx.Module):
+    """Norms of queries and keys that span all heads, of which each device has only some."""
+
+    def __init__(self, weights: Weights, norms: Sequence[Normalization], splits: Sequence[Split]) -> None:
+        self.epsilon, self.cuts = norms[0].epsilon, (len(splits[0].own), len(splits[0].own) + len(splits[1].own))
+        means = np.zeros((2, self.cuts[1] + len(splits[1].own)), np.float32)
+        for line, (norm, split, start) in enumerate(zip(norms, splits, (0, self.cuts[0]), strict=True)):
+            means[line, start : self.cuts[line]] = split.first_holder() / norm.size
+        # A product, since the backends keep its order of summing the same for every width.
+        self.means = Linear(weights, [weights.computed(means)], label="qkv")
+        self.scales = ModuleList([norm.part(weights, split) for norm, split in zip(norms, splits, strict=True)])
+
+    def __call__(self, qkv: Float[Array, "rows features"], rows: Rows) -> Float[Array, "rows features"]:
+        factors = jax.lax.rsqrt(summed(self.means(qkv * qkv, rows)) + self.epsilon)
+        *parts, values = jnp.split(qkv, self.cuts, axis=1)
+        normed = [part * factors[:, i, None] * self.scales[i][...] for i, part in enumerate(parts)]
+        return jnp.concatenate([*normed, values], axis=1)
+
+
 class SelfAttention(nnx.Module):
     """`norms` are those of the queries and of the keys. The sigmoid of `gate` scales what attention returns."""
 
@@ -35,7 +69,9 @@ class SelfAttention(nnx.Module):
         norms: tuple[Normalization, Normalization] | None = None,
         sinks: nnx.Param | None = None,
         gate: Linear | None = None,
+        across: NormsAcrossDevices | None = None,
     ) -> None:
+        self.across = across
         self.heads, self.qkv, self.output, self.sinks, self.gate = heads, qkv, output, sinks, gate
         self.query_norm = norms[0] if norms else None
         self.key_norm = norms[1] if norms else None
@@ -52,6 +88,7 @@ class SelfAttention(nnx.Module):
     ) -> tuple[Float[Array, "rows width"], Pages]:
         """`residual` (by default x) + attention(norm(x)), and the cache with these rows written."""
         ops, qkv = self.qkv.ops, self.qkv(x, rows, norm)
+        qkv = qkv if self.across is None else self.across(qkv, rows)
         attended, pool = ops.attention(qkv, rows, pages, layer, self.heads, turns, self._learned())
         if self.gate is not None:
             attended = ops.gate(attended, rows, self.gate(x, rows, norm))
@@ -102,22 +139,49 @@ def read_attention(
     elif weights.has("q_proj.bias"):
         bias = np.concatenate([weights.values(f"{name}.bias", size) for name, size in sizes.items()])
 
-    orders, gate = [np.arange(size) for size in sizes.values()], None
+    orders = [np.arange(size) for size in sizes.values()]
     if gated:
         orders[0], gate_rows = orders[0].reshape(-1, 2, heads.size).swapaxes(0, 1).reshape(2, -1)
-        gate_bias = None if bias is None else bias[gate_rows]
-        gate = Linear(weights, [matrices[0].take(gate_rows)], gate_bias, label="qkv")
-        matrices[0] = matrices[0].take(orders[0])
     if interleaved:
         orders[:2] = [order.reshape(-1, heads.size // 2, 2).swapaxes(1, 2).reshape(-1) for order in orders[:2]]
-        matrices[:2] = [matrices[0].take(orders[0]), matrices[1].take(orders[1])]
-    if bias is not None:
-        bias = bias[np.concatenate([orders[0], sizes["q_proj"] + orders[1], sizes["q_proj"] + keys + orders[2]])]
-    return SelfAttention(
+    biases: Any = [None] * 3 if bias is None else np.split(bias, [sizes["q_proj"], sizes["q_proj"] + keys])
+
+    def ordered(part: int, order: np.ndarray) -> Layer:
+        matrix = matrices[part] if np.array_equal(order, np.arange(matrices[part].rows)) else matrices[part].take(order)
+        return matrix, None if bias is None else biases[part][order]
+
+    return join_attention(
+        weights,
         heads,
-        Linear(weights, matrices, bias, label="qkv", first_apart=weights.queries_apart),
-        Linear.named(weights, inner, {"o_proj": width}, weights.has("o_proj.bias"), label="attention output"),
+        [ordered(part, order) for part, order in enumerate(orders)],
+        read_layer(weights, "o_proj", width, inner),
         norms,
-        parameter(weights, weights.values("sinks", heads.queries) if sinks else None),
-        gate,
+        weights.values("sinks", heads.queries) if sinks else None,
+        ordered(0, gate_rows) if gated else None,
+    )
+
+
+def join_attention(
+    weights: Weights,
+    heads: Heads,
+    qkv: Sequence[Layer],
+    output: Layer,
+    norms: tuple[Normalization, Normalization] | None = None,
+    sinks: np.ndarray | None = None,
+    gate: Layer | None = None,
+) -> SelfAttention:
+    """With this device's share of the heads."""
+    query_heads, key_heads = weights.shard.heads(heads.queries, heads.kv)
+    queries, keys = query_heads.times(heads.size), key_heads.times(heads.size)
+    across = None
+    if norms and norms[0].size > heads.size and not queries.is_whole:
+        norms, across = None, NormsAcrossDevices(weights, norms, (queries, keys))
+    return SelfAttention(
+        dataclasses.replace(heads, queries=len(query_heads.own), kv=len(key_heads.own)),
+        opening_linear(weights, qkv, [queries, keys, keys], label="qkv", first_apart=weights.queries_apart),
+        closing_linear(weights, output, queries, "attention output"),
+        norms,
+        parameter(weights, None if sinks is None else query_heads.values(sinks)),
+        gate and opening_linear(weights, [gate], [queries], label="qkv"),
+        across,
     )

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 from jaxspec.models.cache import Cache
 from jaxspec.models.errors import InputError
 from jaxspec.models.layers.attention import MAX_HEAD_SIZE
-from jaxspec.models.layers.linear import Linear, Normalization
+from jaxspec.models.layers.linear import Normalization, closing_linear, opening_linear
 from jaxspec.models.ops.interface import DeltaHeads, DeltaWeights, Norm, Rows
 from jaxspec.models.settings import Settings
 from jaxspec.models.weights import Weights
@@ -33,19 +33,31 @@ def read_delta_heads(settings: Settings, from_gguf: bool) -> DeltaHeads:
 
 class DeltaNet(nnx.Module):
     def __init__(self, weights: Weights, width: int, heads: DeltaHeads, epsilon: float) -> None:
-        self.heads, inner = heads, heads.values * heads.value_size
+        values, keys = weights.shard.heads(heads.values, heads.keys, heads.tiled)
+        self.heads = (
+            heads
+            if keys.is_whole
+            else dataclasses.replace(heads, keys=len(keys.own), values=len(values.own), tiled=False)
+        )
+        inner, key_features = heads.values * heads.value_size, heads.keys * heads.key_size
+        gates, queries = values.times(heads.value_size), keys.times(heads.key_size)
+        channels = queries.then(queries, key_features).then(gates, 2 * key_features)
+
         wide = weights.matrices({"in_proj_qkv": heads.channels, "in_proj_z": inner}, width, joined="in_proj_qkv_z")
         narrow = weights.matrices({"in_proj_b": heads.values, "in_proj_a": heads.values}, width, joined="in_proj_b_a")
-        self.input = Linear(weights, wide + narrow, label="delta input")
-        self.output = Linear.named(weights, inner, {"out_proj": width}, label="delta output")
+        layers = [(matrix, None) for matrix in wide + narrow]
+        self.input = opening_linear(weights, layers, [channels, gates, values, values], label="delta input")
+        self.output = closing_linear(
+            weights, (weights.matrix("out_proj.weight", width, inner), None), gates, "delta output"
+        )
         self.norm = Normalization(weights.under("norm"), heads.value_size, epsilon)
 
         shape = (heads.channels, heads.taps) if weights.from_gguf else (heads.channels, 1, heads.taps)
-        convolution = weights.values("conv1d.weight", *shape).reshape(heads.channels, heads.taps)
+        convolution = channels.values(weights.values("conv1d.weight", *shape).reshape(heads.channels, heads.taps))
         self.convolution = nnx.Param(weights.array(np.ascontiguousarray(convolution.T)))
         rates = weights.values("A_log", heads.values)
         decay = [rates if weights.from_gguf else -np.exp(rates), weights.values("dt_bias", heads.values)]
-        self.decay = nnx.Param(weights.array(np.stack(decay)))
+        self.decay = nnx.Param(weights.array(np.stack([values.values(each) for each in decay])))
 
     def __call__(
         self, x: Float[Array, "rows width"], norm: Norm, rows: Rows, cache: Cache, layer: Int[Array, ""]

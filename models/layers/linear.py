@@ -4,12 +4,14 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxspec.models.matrix import Matrix
 from jaxspec.models.ops.interface import GATED, Activation, Norm, Ops, Packed, Rows
+from jaxspec.models.sharding import Split, summed
 from jaxspec.models.weights import Weights
 
 ModuleList: Any = getattr(nnx, "List", list)  # Flax 0.10 has no List, and needs none.
@@ -30,7 +32,12 @@ class Normalization(nnx.Module):
         """`offset` is added to the stored scale."""
         self.scale = nnx.Param(weights.array(weights.values("weight", size) + offset))
         self.bias = parameter(weights, weights.values("bias", size) if centered else None)
-        self.epsilon, self.centered = epsilon, centered
+        self.size, self.epsilon, self.centered = size, epsilon, centered
+
+    def part(self, weights: Weights, split: Split) -> nnx.Param:
+        """This device's features of the scale."""
+        scale = self.scale[...] if weights.has_data else np.zeros(self.size, np.float32)
+        return nnx.Param(weights.array(split.values(np.asarray(scale))))
 
     def __call__(self) -> Norm:
         return Norm(self.scale[...], value_of(self.bias), self.epsilon, self.centered)
@@ -94,6 +101,58 @@ class Linear(nnx.Module):
         first, *rest = (segment() for segment in self.segments)
         bias = None if self.bias is None else self.bias[first.outputs :]
         return self.ops.linear(x, rows, tuple(rest), norm=norm, bias=bias, label=self.label)
+
+
+class SummedLinear(Linear):
+    """A linear layer whose inputs are divided among devices."""
+
+    def __init__(self, weights: Weights, matrix: Matrix, bias: np.ndarray | None, split: Split, label: str) -> None:
+        held, inputs = split.columns(matrix)
+        super().__init__(weights, [held], bias, label=label)
+        self.inputs = parameter(weights, None if inputs is None else inputs.astype(np.int32))
+
+    def own_part(self, x: Float[Array, "rows inputs"], rows: Rows) -> Float[Array, "rows outputs"]:
+        if self.inputs is not None:
+            x = jnp.where(self.inputs[...] < 0, 0, x[:, self.inputs[...]])
+        return self.ops.linear(x, rows, (self.segments[0](),), label=self.label)
+
+    def __call__(
+        self,
+        x: Float[Array, "rows inputs"],
+        rows: Rows,
+        norm: Norm | None = None,
+        residual: Float[Array, "rows outputs"] | None = None,
+    ) -> Float[Array, "rows outputs"]:
+        y = summed(self.own_part(x, rows))
+        y = y if self.bias is None else y + self.bias[...]
+        return y if residual is None else y + residual
+
+
+Layer = tuple[Matrix, np.ndarray | None]  # A matrix and its bias.
+
+
+def read_layer(weights: Weights, name: str, outputs: int, inputs: int, transposed: bool = False) -> Layer:
+    bias = weights.values(f"{name}.bias", outputs) if weights.has(f"{name}.bias") else None
+    return weights.matrix(f"{name}.weight", outputs, inputs, transposed), bias
+
+
+def opening_linear(weights: Weights, layers: Sequence[Layer], splits: Sequence[Split], **options: Any) -> Linear:
+    """Makes the features of which each device has its own."""
+    pairs = list(zip(layers, splits, strict=True))
+    biases = [
+        split.values(np.zeros(matrix.rows, np.float32) if bias is None else bias) for (matrix, bias), split in pairs
+    ]
+    bias = np.concatenate(biases) if any(bias is not None for _, bias in layers) else None
+    return Linear(weights, [split.rows(matrix) for (matrix, _), split in pairs], bias, **options)
+
+
+def closing_linear(weights: Weights, layer: Layer, split: Split, label: str) -> Linear:
+    """Takes those features back to the residual stream."""
+    return (
+        Linear(weights, [layer[0]], layer[1], label=label)
+        if split.is_whole
+        else SummedLinear(weights, *layer, split, label)
+    )
 
 
 class Embedding(nnx.Module):

@@ -1,5 +1,6 @@
 """A mixture of experts, and the ways in which files hold its matrices."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +11,9 @@ from jaxspec.models.errors import InputError
 from jaxspec.models.layers.linear import Linear, ModuleList, PackedMatrix, parameter, value_of
 from jaxspec.models.layers.mlp import GatedMlp
 from jaxspec.models.matrix import FLOAT_TYPES, Matrix
-from jaxspec.models.ops.interface import Activation, Experts, Norm, Routing, Rows
+from jaxspec.models.ops.interface import Activation, Experts, Norm, Packed, Routing, Rows
 from jaxspec.models.settings import Settings
+from jaxspec.models.sharding import Split, summed
 from jaxspec.models.weights import Weights
 
 # A GGUF stacks the experts of each matrix in one tensor.
@@ -37,6 +39,11 @@ class ExpertMatrices(NamedTuple):
     down: list[Matrix]
     up_bias: Float[np.ndarray, "experts 2*inner"] | None = None  # The gate's, then up's.
     down_bias: Float[np.ndarray, "experts width"] | None = None
+
+
+class Router(NamedTuple):
+    matrices: list[Matrix]
+    bias: np.ndarray | None
 
 
 def read_routing(settings: Settings, sigmoid: bool = False, renormalize: bool = True) -> Routing:
@@ -68,10 +75,14 @@ def read_experts(weights: Weights, count: int, width: int, inner: int) -> Expert
     return ExpertMatrices(separate(gate, inner, width), separate(up, inner, width), separate(down, width, inner))
 
 
-def _pack(weights: Weights, experts: list[Matrix]) -> PackedMatrix:
+def _require_one_type(experts: list[Matrix]) -> None:
     if len(types := {expert.type for expert in experts}) > 1:
         raise InputError(f"The experts of one layer mix the types {', '.join(sorted(types))}. Use a GGUF of the model.")
-    tall = Matrix.stack([expert.padded(weights.ops.row_multiple) for expert in experts])
+
+
+def _pack(weights: Weights, experts: list[Matrix], held: Split) -> PackedMatrix:
+    own = [experts[at] if at >= 0 else experts[0].take(np.full(experts[0].rows, -1)) for at in held.own]
+    tall = Matrix.stack([expert.padded(weights.ops.row_multiple) for expert in own])
     return PackedMatrix(weights.ops, weights.runnable(tall))
 
 
@@ -82,27 +93,42 @@ class Mixture(nnx.Module):
         self,
         weights: Weights,
         routing: Routing,
-        router: Linear,
+        router: Router,
         experts: ExpertMatrices,
         activation: Activation = "swiglu",
         choice_bias: np.ndarray | None = None,
         shared: GatedMlp | None = None,
     ) -> None:
-        self.routing, self.router, self.activation, self.shared = routing, router, activation, shared
-        self.stacks = ModuleList([_pack(weights, matrices) for matrices in (experts.gate, experts.up, experts.down)])
-        self.up_bias, self.down_bias = parameter(weights, experts.up_bias), parameter(weights, experts.down_bias)
-        self.choice_bias = parameter(weights, choice_bias)
+        held, stacks, biases = weights.shard.units(routing.experts), experts[:3], experts[3:]
+        for matrices in stacks:
+            _require_one_type(matrices)
+        self.routing = routing if held.is_whole else dataclasses.replace(routing, held=len(held.own))
+        self.router, self.activation, self.shared = Linear(weights, *router, label="router"), activation, shared
+        self.first = parameter(weights, None if held.is_whole else np.array([held.rank * len(held.own)], np.int32))
+        self.choice_bias, key, self.stored = parameter(weights, choice_bias), None, ()
+        if weights.store:
+            runnable = [[weights.runnable(matrix) for matrix in matrices] for matrices in stacks]
+            self.stored = tuple((each[0].type, each[0].rows, each[0].columns) for each in runnable)
+            key = np.array([weights.store.add_layer(runnable, router.matrices[0], routing.chosen, biases)], np.int32)
+            # Another device would send its biases to the host in every pass.
+            stacks, biases = (), biases if weights.ops.name == "native" else (None, None)
+        self.key = parameter(weights, key)
+        self.stacks = ModuleList([_pack(weights, matrices, held) for matrices in stacks])
+        self.up_bias, self.down_bias = (
+            parameter(weights, each if each is None else held.values(each)) for each in biases
+        )
 
     def __call__(self, x: Float[Array, "rows width"], rows: Rows, norm: Norm) -> Float[Array, "rows width"]:
         """x + mixture(norm(x))"""
-        gate, up, down = (stack() for stack in self.stacks)
-        experts = Experts(gate, up, down, *map(value_of, (self.up_bias, self.down_bias, self.choice_bias)))
-        shared = None if self.shared is None else self.shared(x, rows, norm, residual=False)
+        gate, up, down = [stack() for stack in self.stacks] or [Packed((), *shape) for shape in self.stored]
+        learned = self.up_bias, self.down_bias, self.choice_bias, self.first, self.key
+        experts = Experts(gate, up, down, *map(value_of, learned))
+        shared = None if self.shared is None else self.shared.own_part(x, rows, norm)
         logits = self.router(x, rows, norm)
-        return self.router.ops.experts(x, rows, norm, logits, experts, self.routing, self.activation, shared)
+        y = self.router.ops.experts(x, rows, norm, logits, experts, self.routing, self.activation, shared)
+        return y if self.first is None else x + summed(y)
 
 
-def read_router(weights: Weights, *matrices: Matrix, bias: np.ndarray | None = None) -> Linear:
+def read_router(weights: Weights, *matrices: Matrix, bias: np.ndarray | None = None) -> Router:
     """`--quantize` leaves a router alone: a small error there changes the choice of experts."""
-    floats = [matrix if matrix.type in FLOAT_TYPES else weights.runnable(matrix) for matrix in matrices]
-    return Linear(weights, floats, bias, label="router")
+    return Router([matrix if matrix.type in FLOAT_TYPES else weights.runnable(matrix) for matrix in matrices], bias)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxspec.models.expert_store import biases_of
 from jaxspec.models.ops.interface import Activation, Experts, Norm, Routing, Rows
 from jaxspec.models.ops.native import NativeOps
 
@@ -32,7 +33,9 @@ def run_on_host(
 ) -> Array:
     fixed = norm.epsilon, norm.centered, routing, activation
 
-    def run(*operands: Any) -> np.ndarray:
+    def run(x: Any, rows: Rows, scales: Any, logits: Any, experts: Experts, shared: Any) -> np.ndarray:
+        up_bias, down_bias = biases_of(int(np.asarray(experts.key)[0]))
+        operands = x, rows, scales, logits, experts._replace(up_bias=up_bias, down_bias=down_bias), shared
         return np.asarray(_native(fixed, *jax.device_put(operands, jax.local_devices(backend="cpu")[0])))
 
     result = jax.ShapeDtypeStruct(x.shape, x.dtype)

@@ -180,8 +180,8 @@ class Experts(NamedTuple):
     up_bias: Float[Array, "experts 2*inner"] | None = None  # The gate's, then up's.
     down_bias: Float[Array, "experts width"] | None = None
     choice_bias: Float[Array, " experts"] | None = None  # Added to the sigmoids for the choice, not for the weights.
-    first: Int[Array, ""] | None = None  # The first of the `Routing.held` experts that the stacks and biases have.
-    key: Int[Array, ""] | None = None  # The layer's name in an `ExpertStore`. The stacks then have no arrays.
+    first: Int[Array, "1"] | None = None  # The first of the `Routing.held` experts that the stacks and biases have.
+    key: Int[Array, "1"] | None = None  # The layer's name in an `ExpertStore`. The stacks then have no arrays.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -252,6 +252,10 @@ class Ops(abc.ABC):
     tile: ClassVar[int | None]
     row_multiple: ClassVar[int] = 1  # A packed matrix can be cut only at multiples of so many outputs.
     donates: ClassVar[bool] = True  # Whether a program may take over its argument's memory.
+
+    def barrier(self, values: Any) -> Any:
+        """Keeps the compiler from fusing across this point, where that could change the rounding."""
+        return values
 
     @abc.abstractmethod
     def pack(self, matrix: Matrix) -> Packed:

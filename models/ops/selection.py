@@ -6,17 +6,22 @@ import jax
 
 from jaxspec import cpu_kernels
 from jaxspec.models.errors import InputError, notices
+from jaxspec.models.ops.apple import MetalOps, MpsOps
 from jaxspec.models.ops.interface import Ops
 from jaxspec.models.ops.native import NativeOps
 from jaxspec.models.ops.portable import PortableOps
 
-_EXTRAS = {"gpu": "the extra `cuda` (NVIDIA) or `rocm` (AMD)", "tpu": "the extra `tpu`"}
+_EXTRAS = {"gpu": "the extra `cuda` (NVIDIA), `rocm` (AMD), or `mps` or `metal` (Apple)", "tpu": "the extra `tpu`"}
 _GPUS = ("gpu", "cuda", "rocm")
+APPLE_OPS = {"mps": MpsOps, "METAL": MetalOps}  # By platform.
 
 
-def choose_device(kind: str | None) -> jax.Device:
+def choose_devices(kind: str | None) -> list[jax.Device]:
+    """Those of all hosts."""
+    if kind == "gpu" and (apple := [device for platform in APPLE_OPS for device in devices_of(platform)]):
+        return apple
     try:
-        return jax.devices(kind)[0]
+        return jax.devices(kind)
     except RuntimeError as error:
         remedy = (
             f"Install jaxspec with {_EXTRAS[kind]} and check the driver" if kind in _EXTRAS else "Unset JAX_PLATFORMS"
@@ -42,7 +47,7 @@ def _native() -> NativeOps:
     return NativeOps()
 
 
-def _local_devices(platform: str) -> list[jax.Device]:
+def devices_of(platform: str) -> list[jax.Device]:
     """Empty where a program is lowered for a platform that this machine lacks."""
     try:
         return jax.devices(platform)
@@ -55,7 +60,7 @@ def why_not_pallas(platform: str) -> str | None:
         return f"Pallas has no compiler for the platform {platform}"
     if jax.__version_info__ < (0, 10):
         return f"the Pallas kernels need JAX 0.10 or later, not {jax.__version__} (upgrade JAX)"
-    for device in _local_devices(platform) if platform in _GPUS else ():
+    for device in devices_of(platform) if platform in _GPUS else ():
         capability = str(device.compute_capability)  # AMD's are names, such as gfx942.
         if capability[0].isdigit() and float(capability) < 8:
             return f"Pallas needs compute capability 8.0 (Ampere), and the {device.device_kind} has {capability}"
@@ -70,6 +75,8 @@ def _pallas(platform: str) -> Ops:
 
 def choose_ops(backend: str, platform: str) -> Ops:
     """`auto` falls back to the portable ops with a notice. A named backend that cannot run is an error."""
+    if platform in APPLE_OPS and backend in ("auto", "xla"):
+        return APPLE_OPS[platform]()
     if backend == "xla":
         return PortableOps()
     native = backend == "native" or (backend == "auto" and platform == "cpu")

@@ -10,8 +10,8 @@ import jaxspec
 from jaxspec.engine import memory
 from jaxspec.engine.controller import Controller
 from jaxspec.engine.costs import Costs
-from jaxspec.engine.loading import outline_model
 from jaxspec.engine.messages import Plan, Proposal, Report
+from jaxspec.engine.model import outline_model
 from jaxspec.engine.options import ModelOptions, Request
 from jaxspec.engine.runner import Runner
 from tests.support.checkpoints import VOCABULARY_SIZE, reference_logits

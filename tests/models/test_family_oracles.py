@@ -12,6 +12,7 @@ import transformers
 import jaxspec
 from jaxspec.drafters.ngram import NgramDrafter
 from jaxspec.engine.memory import weight_bytes
+from jaxspec.engine.placement import Placement
 from jaxspec.engine.programs import Capacity, Programs
 from jaxspec.engine.step import Speculator
 from jaxspec.models.checkpoints import open_checkpoint
@@ -113,5 +114,5 @@ def test_published_sizes_build_and_lower_for_cuda(model, tmp_path):
     target = build_target(checkpoint, choose_ops("auto", "cuda"))
     assert len(target.blocks) == config["num_hidden_layers"]
     assert 1 <= weight_bytes(target) / sum(tensor.nbytes for tensor in checkpoint.tensors.values()) < 1.1
-    programs = Programs(Speculator(target, [NgramDrafter()]), Capacity(8192), None)
+    programs = Programs(Speculator(target, [NgramDrafter()]), Capacity(8192), Placement())
     assert "func.func public @main" in programs.lower("round", 7, "cuda").as_text()

@@ -8,7 +8,7 @@ import pytest
 from jaxspec.models.errors import InputError
 from jaxspec.models.ops import selection
 from jaxspec.models.ops.pallas import PallasOps
-from jaxspec.models.ops.selection import choose_device, choose_ops
+from jaxspec.models.ops.selection import choose_devices, choose_ops
 
 
 @pytest.fixture
@@ -49,4 +49,4 @@ def test_other_platforms():
 @pytest.mark.parametrize(("kind", "extra"), [("gpu", "`cuda`.*`rocm`"), ("tpu", "`tpu`")])
 def test_a_missing_plugin_names_its_extra(kind, extra):
     with pytest.raises(InputError, match=extra):
-        choose_device(kind)
+        choose_devices(kind)

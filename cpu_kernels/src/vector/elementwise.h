@@ -64,7 +64,7 @@ uint32_t read_all(const uint8_t* data, size_t bytes) {
     JAXSPEC_UNROLL
     for (int stream = 0; stream < kStreams; ++stream) {
       const uint8_t* line = data + stream * length + at;
-      prefetch<64>(line + kPrefetchDistance / kStreams);
+      prefetch<64>(line + prefetch_distance() / kStreams);
       JAXSPEC_UNROLL
       for (size_t i = 0; i < 64; i += sizeof(Words)) seen ^= load<Words>(line + i);
     }

@@ -81,17 +81,22 @@ JAXSPEC_INLINE Floats exp(Floats x) {
 JAXSPEC_INLINE Floats gated(Floats x, Floats gate) { return x / (1.f + exp(-gate)); }
 
 // How far ahead of itself a stream asks for memory. The hardware's own prefetcher stops at each page.
-constexpr int kPrefetchDistance = 3072;
+JAXSPEC_INLINE size_t prefetch_distance() { return prefetches_far ? 8192 : 3072; }
 
 template <int kBytes>
 JAXSPEC_INLINE void prefetch(const uint8_t* from) {
-  JAXSPEC_UNROLL
-  for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(from + line);
+  if (prefetches_far) {
+    JAXSPEC_UNROLL
+    for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(from + line, 0, 2);
+  } else {
+    JAXSPEC_UNROLL
+    for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(from + line);
+  }
 }
 
 template <int kBytes>
 JAXSPEC_INLINE void prefetch_ahead(const uint8_t* now) {
-  prefetch<kBytes>(now + kPrefetchDistance);
+  prefetch<kBytes>(now + prefetch_distance());
 }
 
 }  // namespace

@@ -90,7 +90,7 @@ template <WeightType kType>
 void multiply_quantized(const uint8_t* weights, int columns, const void* activations, int rows, float* sums) {
   constexpr int kBlocks = layout_of(kType).values / kBlock, kStoredBytes = layout_of(kType).bytes * kLanes;
   // A K type's fields are not read in order, so more of its block must have arrived.
-  constexpr size_t kLead = kPrefetchDistance / kTiles + (kBlocks > 1 ? kStoredBytes / 2 : 0);
+  const size_t lead = prefetch_distance() / kTiles + (kBlocks > 1 ? kStoredBytes / 2 : 0);
   const size_t tile_bytes = row_bytes(kType, columns) * kLanes;
   for (int i = 0; i < rows * kPanel; i += kLanes) store(sums + i, Floats{});
   for (int output = 0; output < kPanel; output += kTiles * kLanes, weights += kTiles * tile_bytes) {
@@ -98,7 +98,7 @@ void multiply_quantized(const uint8_t* weights, int columns, const void* activat
     for (size_t at = 0; at < tile_bytes; at += kStoredBytes) {
       JAXSPEC_UNROLL
       for (int n = 0; n < kBlocks; ++n) {
-        size_t ahead = at + n * (kStoredBytes / kBlocks) + kLead;
+        size_t ahead = at + n * (kStoredBytes / kBlocks) + lead;
         if (ahead >= tile_bytes) ahead += (kTiles - 1) * tile_bytes;
         JAXSPEC_UNROLL
         for (int t = 0; t < kTiles; ++t) prefetch<kStoredBytes / kBlocks>(weights + t * tile_bytes + ahead);

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,6 @@ from jaxspec.models.ops.portable import attention, delta_rule, hadamard, matchin
 from jaxspec.models.ops.portable.dequantize import dequantize
 from jaxspec.models.ops.portable.experts import Blocks, route, sort_into_blocks
 
-_FLOAT_DTYPES = {"F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
 _WIDENED_VALUES = 8 << 20  # A matmul holds at most this many weights as float32 at a time.
 
 
@@ -56,17 +55,20 @@ def activate(x: Array, activation: Activation) -> Array:
     return gate * jax.nn.sigmoid(1.702 * gate) * (jnp.clip(up, -7.0, 7.0) + 1)
 
 
-def widen(type: str, stored: Array) -> Array:
-    return stored.astype(jnp.float32) if type in _FLOAT_DTYPES else dequantize(type, stored)
-
-
 @dataclasses.dataclass(frozen=True)
 class PortableOps(Ops):
     name = "xla"
     tile = 8
+    float_dtypes: ClassVar[dict[str, Any]] = {"F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
+
+    def barrier(self, values: Any) -> Any:
+        return jax.lax.optimization_barrier(values)
+
+    def widen(self, type: str, stored: Array) -> Array:
+        return stored.astype(jnp.float32) if type in self.float_dtypes else dequantize(type, stored)
 
     def pack(self, matrix: Matrix) -> Packed:
-        dtype = np.dtype(_FLOAT_DTYPES.get(matrix.type, jnp.uint8))
+        dtype = np.dtype(self.float_dtypes.get(matrix.type, jnp.uint8))
         data: Any = jax.ShapeDtypeStruct((matrix.rows, matrix.row_bytes // dtype.itemsize), dtype)
         if matrix.reader:
             stored = cpu_kernels.allocate(matrix.rows * matrix.row_bytes).reshape(matrix.rows, -1)
@@ -76,7 +78,7 @@ class PortableOps(Ops):
         return Packed((data,), matrix.type, matrix.rows, matrix.columns)
 
     def embed(self, ids: Array, rows: Rows, table: Packed) -> Array:
-        return widen(table.type, jnp.take(table.arrays[0], ids, axis=0, mode="clip"))
+        return self.widen(table.type, jnp.take(table.arrays[0], ids, axis=0, mode="clip"))
 
     def norm(self, x: Array, rows: Rows, norm: Norm) -> Array:
         return normalize(x, norm)
@@ -84,12 +86,12 @@ class PortableOps(Ops):
     def matmul(self, x: Array, weight: Packed) -> Array:
         """x @ weight.T"""
         # Without the barrier, XLA may widen every layer's weights before the first layer runs.
-        x, stored = jax.lax.optimization_barrier((x, weight.arrays[0]))
+        x, stored = self.barrier((x, weight.arrays[0]))
         pieces = -(-weight.outputs * weight.inputs // _WIDENED_VALUES)
         step = -(-weight.outputs // pieces)
 
         def product(start: Array | int) -> Array:
-            piece = widen(weight.type, jax.lax.dynamic_slice_in_dim(stored, start, step))
+            piece = self.widen(weight.type, jax.lax.dynamic_slice_in_dim(stored, start, step))
             return jnp.einsum("ri,oi->ro", x, piece, precision="highest")
 
         def add_piece(i: Array, y: Array) -> Array:
@@ -167,7 +169,7 @@ class PortableOps(Ops):
 
     def cut(self, weight: Packed, first: Array, outputs: int) -> Packed:
         """So many of a matrix's outputs, still packed."""
-        arrays = (jax.lax.dynamic_slice_in_dim(weight.arrays[0], first, outputs),)
+        arrays = tuple(jax.lax.dynamic_slice_in_dim(each, first, outputs) for each in weight.arrays)
         return Packed(arrays, weight.type, outputs, weight.inputs)
 
     def top_k(self, scores: Array, count: int) -> Array:

@@ -14,7 +14,8 @@ _FLOAT4_LEVELS = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3
 
 
 def _half(block: Array, at: int) -> Array:
-    return jax.lax.bitcast_convert_type(block[..., at : at + 2], jnp.float16).astype(jnp.float32)[..., None]
+    low, high = (block[..., i : i + 1].astype(jnp.uint16) for i in (at, at + 1))
+    return jax.lax.bitcast_convert_type(low | high << 8, jnp.float16).astype(jnp.float32)
 
 
 def _signed(bytes: Array) -> Array:

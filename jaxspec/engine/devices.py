@@ -1,0 +1,93 @@
+"""Finds the devices that the options ask for, on this host or on several."""
+
+import functools
+import importlib.metadata
+import json
+import re
+import subprocess
+import sys
+
+import jax
+
+from jaxspec import cpu_kernels
+from jaxspec.engine.hosts import join_hosts
+from jaxspec.engine.options import ModelOptions
+from jaxspec.engine.placement import Placement
+from jaxspec.engine.runtime import configure_jax
+from jaxspec.engine.trained_heads import fingerprint
+from jaxspec.models.checkpoints import Checkpoint
+from jaxspec.models.errors import InputError, notices
+from jaxspec.models.ops.selection import choose_devices
+from jaxspec.progress import activity
+from jaxspec.storage import remembered
+
+_APPLE_PLUGINS = ("jax-mps", "jax-metal")
+_TRIAL = ["Once upon a time", "--raw", "--ignore-eos", "--max-tokens", "16", "--draft", "ngram", "--draft-tokens", "1"]
+_TRIAL_SECONDS = 900
+
+
+def all_devices(options: ModelOptions, kind: str | None = None) -> list[jax.Device]:
+    configure_jax()
+    join_hosts(options)
+    kind = kind or options.device
+    return choose_devices(None if kind == "auto" else kind)
+
+
+def place(options: ModelOptions, checkpoint: Checkpoint) -> Placement:
+    is_open = options.device == options.backend == "auto" and _apple_plugins()
+    devices = all_devices(options, _faster_on_a_mac(checkpoint, options.quantize) if is_open else None)
+    if not options.coordinator:
+        devices = [device for device in devices if device.process_index == jax.process_index()]
+    wanted = options.devices or (len(devices) if options.coordinator else 1)
+    require_count(wanted, devices)
+    if wanted > 1 and jax.__version_info__ < (0, 10):
+        raise InputError(f"--devices needs JAX 0.10 or later, not {jax.__version__}. Upgrade JAX, or use one device.")
+    if options.coordinator and wanted < len(devices):
+        raise InputError(f"Across hosts, every device takes part. Leave out --devices, or give {len(devices)}.")
+    return Placement(wanted, devices[:wanted])
+
+
+def require_count(wanted: int, devices: list[jax.Device]) -> None:
+    if wanted > len(devices):
+        virtual = f" To try sharding on a CPU, set JAX_NUM_CPU_DEVICES={wanted}." * (devices[0].platform == "cpu")
+        raise InputError(
+            f"--devices is {wanted}, and JAX finds {len(devices)} {devices[0].platform} device(s). "
+            f"Use that many or fewer.{virtual}"
+        )
+
+
+@functools.cache
+def _apple_plugins() -> list[str]:
+    if sys.platform != "darwin":
+        return []
+    return [f"{name} {each.version}" for name in _APPLE_PLUGINS for each in importlib.metadata.distributions(name=name)]
+
+
+def _trial(model: str, quantize: str, device: str) -> float | str:
+    """Tokens a second, or why there were none. In a process of its own, since a plugin may crash."""
+    command = [sys.executable, "-m", "jaxspec.generate", *_TRIAL, "--json", "--quantize", quantize, "--device", device]
+    try:
+        outcome = subprocess.run([*command, f"--model={model}"], capture_output=True, text=True, timeout=_TRIAL_SECONDS)
+    except subprocess.TimeoutExpired:
+        return f"no answer in {_TRIAL_SECONDS} s"
+    if outcome.returncode:
+        causes = re.findall(r"(?m)^(?:jaxspec|[\w.]+Error): (.{1,300})", outcome.stderr)
+        return causes[-1] if causes else f"it ended with status {outcome.returncode}"
+    return json.loads(outcome.stdout.splitlines()[-1])["stats"]["decode_tok_s"]
+
+
+def _faster_on_a_mac(checkpoint: Checkpoint, quantize: str) -> str:
+    def measure() -> dict[str, float | str]:
+        with activity("Timing the CPU and the GPU, once"):
+            return {device: _trial(checkpoint.name, quantize, device) for device in ("cpu", "gpu")}
+
+    identity = [fingerprint(checkpoint), quantize, _apple_plugins(), jax.__version__, cpu_kernels.is_built()]
+    trials = remembered("devices", identity, measure)
+    rates = {device: rate for device, rate in trials.items() if not isinstance(rate, str)}
+    best = max(rates, key=rates.__getitem__, default="cpu")
+    found = (
+        f"{each}: {rates[each]:.1f} tokens a second" if each in rates else f"{each} failed: {trials[each]}"
+        for each in trials
+    )
+    notices.info("Using the %s (%s).", best, "; ".join(found))
+    return best

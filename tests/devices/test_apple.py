@@ -1,0 +1,118 @@
+"""What can be known of Apple's plugins without a Mac."""
+
+import importlib.util
+import re
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import jaxspec
+from jaxspec.converting.conversion import convert
+from jaxspec.engine import devices, model
+from jaxspec.models.checkpoints import open_checkpoint
+from jaxspec.models.ops.apple import MetalOps, MpsOps
+from tests.support.block_heads import write_block_head
+from tests.support.checkpoints import relative_error, write_checkpoint
+from tests.support.commands import succeeding
+from tests.support.families import IDS, family_folder
+from tests.support.heads import write_eagle3
+
+ROOT = Path(__file__).parents[2]
+MAC = ("--platform", "macosx_14_0_arm64", "--platform", "macosx_13_0_arm64", "--only-binary", ":all:")
+
+
+def documented(what):
+    return set(re.findall(r"`(\w+)`", re.search(rf"\| {what} \|(.*)", (ROOT / "docs/platforms.md").read_text())[1]))
+
+
+@pytest.mark.parametrize(("family", "type"), [("gpt_oss", "BF16"), ("qwen3_5_moe_text", "F16"), ("llama", "Q4_0")])
+def test_the_step_stays_within_the_documented_list(family, type, tmp_path):
+    folder = write_checkpoint(tmp_path / "model") if family == "llama" else family_folder(family)
+    write_eagle3(tmp_path / "eagle3", folder, [0, 1, 2])
+    write_block_head(tmp_path / "dspark", folder, [1, 2], markov_rank=32)
+    path = convert(folder, tmp_path / "model.gguf", type)
+    engine = jaxspec.load(
+        path, ["ngram", tmp_path / "eagle3", tmp_path / "dspark"], kv_type="q8_0" if family == "llama" else "f16"
+    )
+    text = engine.lower(7, "metal").as_text()
+    assert set(re.findall(r"\b(?:stablehlo|chlo|mhlo)\.(\w+)\b(?!<| =)", text)) - documented("Operations") == set()
+    assert set(re.findall(r"tensor<(?:\d+x)*([a-z]\w*)", text)) - documented("Types") == set()
+    assert not re.search("aliasing_output|buffer_donor", text)
+
+
+def check_on_the_cpu(ops, path, monkeypatch):
+    expected = jaxspec.load(path, "none", backend="xla", kv_type="f32").logits(IDS)
+    monkeypatch.setattr(model, "choose_ops", lambda *arguments: ops)
+    engine, sampling = (
+        jaxspec.load(path, "none", kv_type="f32"),
+        {"max_tokens": 60, "temperature": 0, "ignore_eos": True},
+    )
+    assert relative_error(engine.logits(IDS), expected) < 1e-4
+    drafted = engine.with_draft("ngram", 4).generate(IDS[:9] * 3, **sampling)
+    assert drafted.token_ids == engine.generate(IDS[:9] * 3, **sampling).token_ids and drafted.stats.drafted
+
+
+def test_metals_ops_give_the_same_logits_and_text(tmp_path, monkeypatch):
+    check_on_the_cpu(MetalOps(), convert(family_folder("mixtral"), tmp_path / "model.gguf", "BF16"), monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def mps_ops(tmp_path_factory):
+    """jax-mps's own Python module, whose quantised matmul has a reference for other platforms."""
+    folder = tmp_path_factory.mktemp("mps")
+    succeeding("-m", "pip", "download", "--no-deps", *MAC, "--dest", folder, "jax-mps==0.10.11")
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        spec = importlib.util.spec_from_file_location(
+            "jax_plugins.mps.ops", wheel.extract("jax_plugins/mps/ops.py", folder)
+        )
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    from jax.interpreters import mlir
+
+    with pytest.MonkeyPatch.context() as patch:
+        register = mlir.register_lowering
+        patch.setattr(module.mlir, "register_lowering", lambda *given, platform=None: platform or register(*given))
+        module.register_fused_ops()
+    return module
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("type", ["Q8_0", "Q4_0", "Q4_1", "Q4_K_M"])
+def test_the_layout_for_jax_mps_is_exact(mps_ops, type, tmp_path, monkeypatch):
+    import subprocess
+
+    floats = convert(write_checkpoint(tmp_path, hidden_size=256, intermediate_size=512), tmp_path / "f32.gguf", "F32")
+    subprocess.run(["llama-quantize", floats, tmp_path / "packed.gguf", type], check=True, capture_output=True)
+    monkeypatch.setitem(sys.modules, "jax_plugins.mps.ops", mps_ops)
+    check_on_the_cpu(MpsOps(), tmp_path / "packed.gguf", monkeypatch)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("extra", ["metal", "mps"])
+def test_the_extras_resolve_for_a_mac(extra, tmp_path):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    succeeding(
+        "-m",
+        "pip",
+        "download",
+        *MAC,
+        "--dest",
+        tmp_path,
+        *project["dependencies"],
+        *project["optional-dependencies"][extra],
+    )
+    assert list(tmp_path.glob(f"jax_{extra}-*.whl"))
+
+
+def test_a_mac_times_each_path_once_and_says_why_one_fails(tiny_model, tmp_path, monkeypatch, caplog):
+    """This machine's `gpu` path fails for real."""
+    monkeypatch.setattr(devices, "_apple_plugins", lambda: [f"jax-mps {tmp_path}"])
+    with caplog.at_level("INFO"):
+        assert jaxspec.load(tiny_model, "none").settings["device"] == "cpu"
+    assert re.search(r"Using the cpu \(cpu: [\d.]+ tokens a second; gpu failed: JAX finds no gpu", caplog.text)
+
+    monkeypatch.setattr(devices, "_trial", lambda model, quantize, device: {"cpu": 1.0, "gpu": 2.0}[device])
+    checkpoint = open_checkpoint(tiny_model)
+    assert [devices._faster_on_a_mac(checkpoint, quantize) for quantize in ("none", "q8_0")] == ["cpu", "gpu"]

@@ -1,0 +1,110 @@
+"""Tiny runs learn, and what they write is the head that they trained."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import jaxspec
+from jaxspec.converting.conversion import convert
+from jaxspec.engine.trained_heads import remember_head
+from jaxspec.training import export, fitting, trainer
+from jaxspec.training.batches import Data
+from jaxspec.training.capture import Capture
+from tests.support.block_heads import block_logits
+from tests.support.families import family_folder
+from tests.support.heads import drafts_and_logits, import_speculators, logit_error, speculators_logits
+from tests.training.conftest import QUICK
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_5_text"])
+def test_a_run_learns_on_experts_and_on_a_recurrent_model(family, tmp_path):
+    trained = jaxspec.train_head(family_folder(family), tmp_path, steps=100, samples=96, **QUICK)
+    losses = [json.loads(line)["loss"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert losses[-1] < 0.7 * losses[0] and trained.tokens_per_round > 1.03  # Chance is 1.003.
+    assert str(tmp_path) in trained.command and "tokens a round" in (tmp_path / "README.md").read_text()
+    assert (tmp_path / export.PLOT).read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.fixture(scope="module", params=["eagle3", "dspark"])
+def fitted(request, capture, tmp_path_factory):
+    """The kind, the result, and the trainer's own module with its vocabulary."""
+    folder, kept, fit = tmp_path_factory.mktemp(request.param), [], fitting.Fitter.fit
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trainer, "remember_head", lambda *arguments: None)
+        patch.setattr(
+            fitting.Fitter,
+            "fit",
+            lambda self, deadline: kept.extend([fit(self, deadline), self._vocabulary]) or kept[0],
+        )
+        trained = jaxspec.train_head(
+            None, folder, from_capture=capture, kind=request.param, steps=120, draft_vocabulary=320, **QUICK
+        )
+    return request.param, trained, *kept
+
+
+def test_it_learns_from_a_capture_alone(fitted):
+    assert fitted[1].acceptance[0] > 0.1 and fitted[1].tokens_per_round is None
+
+
+def test_the_engines_logits_are_the_trainers(fitted, llama, capture):
+    _, trained, student, vocabulary = fitted
+    data = Data(Capture(capture), [1, 2, 3])
+    batch, tokens = next(data.held_out_batches(1)), data.capture.tokens(data.held_out[0]).tolist()
+    engine = jaxspec.load(llama, trained.path, draft_precision="exact", kv_type="f32")
+    drafts, logits = drafts_and_logits(engine, tokens[:30])
+    batch.embedded[0, 30:33] = data.capture.embedding(np.array(drafts))
+    outputs, inputs, table, _ = jax.jit(lambda batch: student(batch, 3, len(vocabulary.ids)))(batch)
+    expected = np.stack(
+        [outputs[step, 0, 29 + step] @ vocabulary.student.T + inputs[0, 29 + step] @ table.T for step in range(3)]
+    )
+    assert logit_error(logits[:, np.asarray(vocabulary.ids)], expected) < 0.02  # A capture holds bfloat16.
+
+
+def test_speculators_loads_it_and_agrees(fitted, llama):
+    import_speculators()
+    from speculators import SpeculatorModel, SpeculatorModelConfig
+
+    kind, trained, *_ = fitted
+    config = SpeculatorModelConfig.from_pretrained(trained.path)
+    config.transformer_layer_config._attn_implementation = "eager"
+    head, tokens = SpeculatorModel.from_pretrained(trained.path, config=config).float(), list(range(20, 60))
+    drafts, logits = drafts_and_logits(
+        jaxspec.load(llama, trained.path, draft_precision="exact", kv_type="f32"), tokens
+    )
+    if kind == "dspark":
+        assert logit_error(logits, block_logits(head, llama, tokens, drafts)[0]) < 0.01
+    else:
+        assert logit_error(logits, speculators_logits(head, llama, tokens, drafts)) < 0.01
+
+
+def test_auto_finds_it(fitted, llama, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXSPEC_HOME", str(tmp_path))
+    remember_head(json.loads((fitted[1].path / "config.json").read_text())["target_fingerprint"], fitted[1].path)
+    assert [jaxspec.load(model).settings["draft"] for model in (llama, tiny_model)] == [
+        f"ngram+{fitted[1].path}",
+        "ngram",
+    ]
+
+
+@pytest.mark.parametrize("fitted", ["eagle3"], indirect=True)
+def test_fine_tuning_starts_from_the_given_head(fitted, capture, tmp_path):
+    tuned = jaxspec.train_head(None, tmp_path, from_capture=capture, init=fitted[1].path, steps=2, **QUICK)
+    before, after = (load_file(each.path / "model.safetensors") for each in (fitted[1], tuned))
+    assert before.keys() == after.keys() and 0 < np.abs(after["fc.weight"] - before["fc.weight"]).max() < 0.01
+    assert tuned.acceptance[0] > 0.1
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("kind", ["eagle3", "dspark"])
+def test_a_head_for_llama_cpp_loads_there(llama, tmp_path, kind):
+    import llama_cpp
+
+    trained = jaxspec.train_head(
+        llama, tmp_path / "head", llama_cpp=True, kind=kind, steps=4, draft_vocabulary=320, **QUICK
+    )
+    path = convert(trained.path, tmp_path / "head.gguf", "F16", llama)
+    assert (model := llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params()))
+    llama_cpp.llama_model_free(model)
