@@ -9,7 +9,18 @@ import time
 from datetime import UTC, datetime
 from pathlib import Path
 
-from benchmarks import cache_types, memory, passes, speculation, startup, whole_requests
+from benchmarks import (
+    cache_types,
+    experts,
+    heads,
+    memory,
+    passes,
+    serving,
+    speculation,
+    startup,
+    trained,
+    whole_requests,
+)
 from benchmarks.page import with_section
 from jaxspec.measuring.machine import describe_machine
 from jaxspec.measuring.results import new_results, read_results, results_json
@@ -24,7 +35,11 @@ SECTIONS = {
     "passes": passes,
     "speculation": speculation,
     "requests": whole_requests,
+    "serving": serving,
+    "heads": heads,
+    "trained": trained,
     "cache": cache_types,
+    "experts": experts,
 }
 
 
@@ -52,6 +67,14 @@ def parse_arguments() -> Arguments:
     add("--ik-server", type=program, metavar="PATH", help="ik_llama.cpp's llama-server")
     add("--ik-bench", type=program, metavar="PATH", help="its llama-bench (default: beside the server)")
     add("--chat-prompts", type=Path, metavar="FILE", help="questions for one more workload, named chat")
+    add("--tool-prompts", type=Path, metavar="FILE", help="requests with tools, for the serving section")
+    add(
+        "--head",
+        type=Path,
+        action="append",
+        metavar="DIR",
+        help="a run of jaxspec train on one of the files (repeatable)",
+    )
     add("--only", action="append", choices=SECTIONS, help="run only this section (repeatable)")
     add("--files", default="*", metavar="GLOB", help="run only the files whose names match")
     add("--case", action="append", metavar="GLOB", help="run only the passes, cases or workloads that match")
@@ -68,8 +91,8 @@ def parse_arguments() -> Arguments:
     arguments = parser.parse_args(namespace=Arguments())
     if arguments.ik_server and not arguments.ik_bench and arguments.ik_server.with_name("llama-bench").exists():
         arguments.ik_bench = arguments.ik_server.with_name("llama-bench")
-    if not arguments.ik_server and "requests" in (arguments.only or SECTIONS):
-        parser.error("the requests section needs --ik-server; give it, or choose other sections with --only")
+    if not arguments.ik_server and {"requests", "serving"} & set(arguments.only or SECTIONS):
+        parser.error("requests and serving need --ik-server; give it, or choose other sections with --only")
     if not arguments.page.is_file():
         parser.error(f"{arguments.page} is missing; --page takes a copy of docs/performance.md")
     return arguments

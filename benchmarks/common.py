@@ -2,8 +2,10 @@
 
 import argparse
 import fnmatch
+import multiprocessing
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,12 @@ Rows = Mapping[str, Row]
 SMALL_FILE = "SmolLM2-135M-Q8_0.gguf"
 # Longer than either side's workers spin before they sleep.
 SETTLE_SECONDS = 0.1
+
+
+def in_own_process(function: Callable[..., Row], *arguments: Any) -> Row:
+    """For measuring a peak of memory, which never falls."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def let_threads_idle() -> None:

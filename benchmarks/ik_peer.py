@@ -65,8 +65,8 @@ class IkServer(AbstractContextManager):
             "accepted": timings.get("draft_n_accepted", 0),
         }
 
-    def post_completion(self, token_ids: list[int], max_tokens: int) -> dict[str, Any]:
-        body = {"prompt": token_ids, "n_predict": max_tokens, "temperature": 0, "cache_prompt": False}
+    def post_completion(self, token_ids: list[int], max_tokens: int, **fields: Any) -> dict[str, Any]:
+        body = {"prompt": token_ids, "n_predict": max_tokens, "temperature": 0, "cache_prompt": False} | fields
         request = urllib.request.Request(
             f"{self.address}/completion", json.dumps(body).encode(), {"Content-Type": "application/json"}
         )

@@ -1,15 +1,13 @@
 """Peak memory against file size, and the growth of prefill with the length of the prompt."""
 
 import argparse
-import multiprocessing
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import gguf
 
 import jaxspec
-from benchmarks.common import SMALL_FILE, Row, Rows, chosen_files, engine_settings, markdown_table
+from benchmarks.common import SMALL_FILE, Row, Rows, chosen_files, engine_settings, in_own_process, markdown_table
 
 SHORT, MEDIUM, LONG = 32, 800, 8000
 PROMPT_TOKENS = {SMALL_FILE: (SHORT, MEDIUM, LONG), "SmolLM2-1.7B-Q4_K_M.gguf": (SHORT,), "3B-Q4_K_M.gguf": (SHORT,)}
@@ -18,9 +16,7 @@ PROMPT_TOKENS = {SMALL_FILE: (SHORT, MEDIUM, LONG), "SmolLM2-1.7B-Q4_K_M.gguf": 
 def measure(arguments: argparse.Namespace, stored: Rows) -> Iterator[tuple[str, Row]]:
     for path in chosen_files(arguments, list(PROMPT_TOKENS)):
         for tokens in PROMPT_TOKENS[path.name]:
-            # A process of its own, since a peak never falls.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                row = pool.submit(measure_request, path, tokens, arguments.threads).result()
+            row = in_own_process(measure_request, path, tokens, arguments.threads)
             if tokens != SHORT:
                 row |= prefill_needs(path, row["prompt_tokens"])
             yield f"{path.stem}, {tokens}", row

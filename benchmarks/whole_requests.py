@@ -55,11 +55,7 @@ def measure(arguments: argparse.Namespace, stored: Rows) -> Iterator[tuple[str, 
     for engine in engines.values():
         warm_up(engine)
 
-    def server_with(setting: str) -> IkServer:
-        flags = [flag for stage in setting.split() if stage != "none" for flag in ("--spec-type", stage)]
-        flags += ["-md", drafter] if setting in IK_WITH_MODEL else []
-        return IkServer(arguments.ik_server, target, default.settings["threads"], flags)
-
+    server_with = partial(ik_server, arguments, default.settings["threads"])
     workloads = {name: requests for name, requests in all_workloads(arguments).items() if arguments.selects(name)}
     keys = {name: f"{target.stem}, {name}" for name in workloads}
     screenings = {name: stored[key]["screening"] for name, key in keys.items() if key in stored}
@@ -87,6 +83,12 @@ def measure(arguments: argparse.Namespace, stored: Rows) -> Iterator[tuple[str, 
             "settings": engine_settings(default) | {"ik_llama.cpp": ik_version(arguments.ik_server)},
         }
         yield keys[name], row
+
+
+def ik_server(arguments: argparse.Namespace, threads: int, setting: str, *flags: str) -> IkServer:
+    stages = [flag for stage in setting.split() if stage != "none" for flag in ("--spec-type", stage)]
+    stages += ["-md", str(model_file(arguments, SMALL_FILE))] if setting in IK_WITH_MODEL else []
+    return IkServer(arguments.ik_server, model_file(arguments, arguments.target), threads, [*stages, *flags])
 
 
 def screen(

@@ -43,7 +43,7 @@ def propose(
     # The target always adds one token of its own.
     room = jnp.clip(texts.end - texts.length - 1, 0, jnp.minimum(state.allowance, k))
     best = Draft(jnp.zeros((len(room), k), jnp.int32), jnp.zeros_like(room), jnp.zeros((len(room), k)))
-    if k == 0:
+    if k == 0 or not speculator.drafters:
         return best, [], state
     best_gain, drafts, states = jnp.zeros(len(room)), [], []
     for drafter, drafter_state, terms in zip(speculator.drafters, state.drafters, plans, strict=True):

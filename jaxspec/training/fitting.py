@@ -27,6 +27,7 @@ _EVALUATIONS = 8
 _LONGEST_INTERVAL_S = 180
 _RATES = {"muon": 4e-3, "adamw": 2e-3}  # At a width of 576.
 _DECAY = 0.05
+_BAND_ROWS = 192
 _FINE_TUNING_SHARE = 0.1
 
 
@@ -41,25 +42,32 @@ def _put(tree: Any, sharding: NamedSharding) -> Any:
     )
 
 
-def _are_matrices(weights: list[Array]) -> list[bool]:
-    return [each.ndim == 2 for each in weights]
+def _like_adam(update: Array, _: Any) -> Array:
+    """Muon's update of a matrix, at the usual size of Adam's. One rate then serves the norms too."""
+    return update * 0.2 * jax.lax.rsqrt(jnp.mean(update * update) + 1e-24) if update.ndim == 2 else update
 
 
-def _optimizer(name: str) -> optax.GradientTransformation:
+def _by_bands(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Gives `inner` each matrix as bands of rows. Muon's cost grows with their height, and was half of a CPU's step."""
+
+    def bands(weights: Any) -> Any:
+        return [jnp.array_split(each, -(-len(each) // _BAND_ROWS) if each.ndim == 2 else 1) for each in weights]
+
+    def update(updates: Any, state: Any, weights: Any = None) -> tuple[Any, Any]:
+        updates, state = inner.update(bands(updates), state, bands(weights))
+        return [jnp.concatenate(parts) for parts in updates], state
+
+    return optax.GradientTransformation(lambda weights: inner.init(bands(weights)), update)
+
+
+def _optimizer(name: str, on_cpu: bool) -> optax.GradientTransformation:
     """For a rate of 1. The step multiplies by the schedule, which may follow the clock."""
-    inner = optax.scale_by_adam(b2=0.95)
-    if name == "muon":  # For the matrices, with updates of the size of Adam's.
-
-        def resize(update: Array, _: Any) -> Array:
-            return (
-                update * 0.2 * max(update.shape) ** 0.5 / (jnp.linalg.norm(update) / min(update.shape) ** 0.5 + 1e-12)
-            )
-
-        muon = optax.chain(optax.contrib.scale_by_muon(beta=0.9), optax.stateless_with_tree_map(resize))
-        inner = optax.multi_transform({2: muon, 1: inner}, lambda weights: [each.ndim for each in weights])
-    return optax.chain(
-        optax.clip_by_global_norm(1.0), inner, optax.add_decayed_weights(_DECAY, _are_matrices), optax.scale(-1)
-    )
+    inner = optax.adam(1.0, b2=0.95)
+    if name == "muon":
+        inner = optax.chain(optax.contrib.muon(1.0, beta=0.9, adam_b2=0.95), optax.stateless_with_tree_map(_like_adam))
+        inner = _by_bands(inner) if on_cpu else inner
+    decay = optax.add_decayed_weights(-_DECAY, lambda weights: [each.ndim == 2 for each in weights])
+    return optax.chain(optax.clip_by_global_norm(1.0), inner, decay)
 
 
 def _schedule(progress: float) -> float:
@@ -81,7 +89,7 @@ class Fitter:
         self._vocabulary = _put(vocabulary, self._everywhere)
 
         weights, self._head = flatten(head)
-        optimizer = _optimizer(options.optimizer)
+        optimizer = _optimizer(options.optimizer, everywhere.device.platform == "cpu")
         self._state = _put((weights, optimizer.init(weights)), self._everywhere)
 
         @functools.partial(jax.jit, donate_argnums=0, out_shardings=self._everywhere)

@@ -75,7 +75,9 @@ class Sizes:
     def __init__(self, data: Data, seed: int) -> None:
         batch = next(data.training_batches(_MEASURED_SEQUENCES, seed, 0))
         self.embedded, self.taps, final = (each[batch.has_next].astype(np.float32) for each in batch[:3])
-        self.final_scale, self._random = np.sqrt(np.mean(final * final, axis=0)), np.random.default_rng(seed)
+        # Smaller than the target's own, and with none of its few huge features: those would swamp the first logits.
+        self.final_scale = np.full(final.shape[1], 0.5 * np.median(np.sqrt(np.mean(final * final, axis=0))))
+        self._random = np.random.default_rng(seed)
 
     @staticmethod
     def evening(x: np.ndarray) -> np.ndarray:

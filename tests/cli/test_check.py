@@ -14,6 +14,7 @@ from jaxspec.engine import memory
 from jaxspec.engine.model import LoadedModel
 from tests.support.checkpoints import write_checkpoint
 from tests.support.commands import python, succeeding
+from tests.support.families import edit_tensors
 from tests.support.heads import write_echo_head
 from tests.support.real_shapes import MODELS, write_hollow_gguf
 
@@ -55,7 +56,11 @@ def test_a_dense_model_too_large_for_a_gpu_names_a_quantisation_and_a_count(tmp_
 
 
 def test_a_misdescribed_head_gets_the_flags_that_work(tmp_path, capsys):
-    model = write_checkpoint(tmp_path / "model", num_hidden_layers=1)
+    model = write_checkpoint(tmp_path / "model", num_hidden_layers=1, mlp_bias=True)
+    # Its block drowns the token, so the block's output foretells the text and its input does not.
+    edit_tensors(
+        model, lambda tensors: {name: each * (100 if "down_proj.bias" in name else 1) for name, each in tensors.items()}
+    )
     head = write_echo_head(tmp_path / "head", model, 1)
     report = check(capsys, "-m", model, "--draft", head, "--draft-layers", "0,0,0", "--max-tokens", 24, "--json")
     assert report["identical_text"] and len(report["acceptance_by_position"]) == 5

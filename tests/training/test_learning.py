@@ -1,6 +1,7 @@
 """Tiny runs learn, and what they write is the head that they trained."""
 
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -14,16 +15,19 @@ from jaxspec.training import export, fitting, trainer
 from jaxspec.training.batches import Data
 from jaxspec.training.capture import Capture
 from tests.support.block_heads import block_logits
-from tests.support.families import family_folder
+from tests.support.families import edit_tensors, family_folder
 from tests.support.heads import drafts_and_logits, import_speculators, logit_error, speculators_logits
 from tests.training.conftest import QUICK
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_5_text"])
-def test_a_run_learns_on_experts_and_on_a_recurrent_model(family, tmp_path):
-    trained = jaxspec.train_head(family_folder(family), tmp_path, steps=100, samples=96, **QUICK)
+def test_a_run_learns_on_experts_and_on_a_recurrent_model(family, tmp_path, tmp_path_factory):
+    # A random model's text is chaos. With quieter blocks it follows from the last few tokens.
+    model = shutil.copytree(family_folder(family), tmp_path_factory.mktemp("model"), dirs_exist_ok=True)
+    edit_tensors(model, lambda tensors: {name: each * (8 if "embed" in name else 1) for name, each in tensors.items()})
+    trained = jaxspec.train_head(model, tmp_path, steps=100, samples=96, **QUICK)
     losses = [json.loads(line)["loss"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
-    assert losses[-1] < 0.7 * losses[0] and trained.tokens_per_round > 1.03  # Chance is 1.003.
+    assert losses[-1] < 0.7 * losses[0] and trained.tokens_per_round > 1.1  # Chance is 1.003.
     assert str(tmp_path) in trained.command and "tokens a round" in (tmp_path / "README.md").read_text()
     assert (tmp_path / export.PLOT).read_bytes().startswith(b"\x89PNG")
 
@@ -51,7 +55,7 @@ def test_it_learns_from_a_capture_alone(fitted):
 
 def test_the_engines_logits_are_the_trainers(fitted, llama, capture):
     _, trained, student, vocabulary = fitted
-    data = Data(Capture(capture), [1, 2, 3])
+    data = Data(Capture(capture / "capture"), [1, 2, 3])
     batch, tokens = next(data.held_out_batches(1)), data.capture.tokens(data.held_out[0]).tolist()
     engine = jaxspec.load(llama, trained.path, draft_precision="exact", kv_type="f32")
     drafts, logits = drafts_and_logits(engine, tokens[:30])
@@ -106,5 +110,6 @@ def test_a_head_for_llama_cpp_loads_there(llama, tmp_path, kind):
         llama, tmp_path / "head", llama_cpp=True, kind=kind, steps=4, draft_vocabulary=320, **QUICK
     )
     path = convert(trained.path, tmp_path / "head.gguf", "F16", llama)
-    assert (model := llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params()))
+    model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+    assert model
     llama_cpp.llama_model_free(model)

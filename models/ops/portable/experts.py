@@ -34,6 +34,11 @@ def route(
     return chosen, weights / weights.sum(1, keepdims=True) if routing.renormalize else weights
 
 
+def _running_sums(counts: Array) -> Array:
+    """Along the first axis, as a product: cumsum becomes a windowed reduction, which not every plugin has."""
+    return jnp.matmul(jnp.tri(len(counts)), counts.astype(jnp.float32), precision="highest").astype(jnp.int32)
+
+
 def sort_into_blocks(
     chosen: Int[Array, "rows chosen"], is_run: Bool[Array, "rows chosen"], experts: int
 ) -> tuple[Blocks, Int[Array, "rows chosen"]]:
@@ -42,9 +47,9 @@ def sort_into_blocks(
     block = min(rows, max(_LEAST_BLOCK, 1 << (chosen.size // experts).bit_length()))
     most = min(experts, chosen.size) + (chosen.size // block if block < rows else 0)
     chooses = ((chosen[:, :, None] == jnp.arange(experts)) & is_run[:, :, None]).any(1).astype(jnp.int32)
-    earlier = jnp.cumsum(chooses, axis=0) - chooses
+    earlier = _running_sums(chooses) - chooses
     needed = -(-chooses.sum(0) // block)
-    ends = jnp.cumsum(needed)
+    ends = _running_sums(needed)
     places = (ends - needed)[chosen] * block + jnp.take_along_axis(earlier, chosen, axis=1)
     places = jnp.where(is_run, places, most * block)
     filling = jnp.zeros(most * block, jnp.int32).at[places].set(jnp.arange(rows)[:, None], mode="drop")
