@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("llama_cpp", "stay within what llama.cpp's format holds", bool)
     add("fusion_norm", "one norm over all the states that it reads, one for each, or none")
     add("norm_output", "pass the normed output on to the next draft", bool)
-    add("mlp_width", "default: three times the model's width", int)
+    add("mlp_width", "default: by the amount of data", int)
     add("draft_vocabulary", "tokens that it can propose (default: by the amount of data)", int)
 
     group = parser.add_argument_group("fitting")

@@ -15,7 +15,8 @@ from jaxspec.drafters.dflash_dialects import DflashConfig
 from jaxspec.drafters.dspark import Confidence
 from jaxspec.models.cache import Cache
 from jaxspec.models.layers.linear import Linear, Normalization, PackedMatrix
-from jaxspec.models.ops.interface import Rows
+from jaxspec.models.layers.rope import read_rope
+from jaxspec.models.ops.interface import Rope, Rows
 from jaxspec.models.target import Dimensions
 from jaxspec.training import student
 from jaxspec.training.batches import Batch, Data
@@ -24,6 +25,7 @@ from jaxspec.training.options import TrainingOptions
 from jaxspec.training.student import HEAD_SIZE, Guesses, Sizes, Start, Student, Tensors
 
 _RANK = 128
+_QUICK_PAIRS = 10
 _TABLE_ROWS = 4096  # Made at a time.
 
 
@@ -86,17 +88,53 @@ class DsparkStudent(Student):
         )
 
 
+def _normed(x: np.ndarray) -> np.ndarray:
+    return x / np.sqrt(np.mean(x * x, axis=1, keepdims=True))
+
+
+def _looking_back(layer: Tensors, tokens: np.ndarray, context: np.ndarray, rope: Rope) -> Tensors:
+    """Points most heads at the position before the block. Learning that from nothing would take most of a short run.
+
+    Their queries and keys become constants on RoPE's quickest pairs, with a phase that peaks one position back.
+    """
+
+    def fitted(inputs: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        return np.linalg.solve(inputs.T @ inputs + 0.1 * len(inputs) * np.eye(inputs.shape[1]), inputs.T @ wanted)
+
+    is_quick = np.tile(np.arange(HEAD_SIZE // 2) < _QUICK_PAIRS, 2)
+    angles, ones = -np.array(rope.frequencies), np.ones(len(tokens))
+    constants = {
+        "q": np.outer(np.concatenate([np.cos(angles), np.sin(angles)]), fitted(tokens, ones)),
+        "k": np.outer(
+            np.arange(HEAD_SIZE) < HEAD_SIZE // 2, fitted(np.vstack([context, tokens]), np.r_[ones, 0 * ones])
+        ),
+    }
+    changed = {}
+    for name, constant in constants.items():
+        heads = layer[f"self_attn.{name}_proj"].reshape(-1, HEAD_SIZE, tokens.shape[1]) * ~is_quick[:, None]
+        heads[: -(-2 * len(heads) // 3)] += 8 * constant * is_quick[:, None]
+        changed[f"self_attn.{name}_proj"] = heads.reshape(-1, tokens.shape[1])
+        changed[f"self_attn.{name}_norm"] = np.where(is_quick, 2.0, 1.0)
+    return layer | changed
+
+
 def start(options: TrainingOptions, data: Data, taps: tuple[int, ...], dtype: Any) -> Start:
     target, sizes, block = Dimensions.of(data.capture.target), Sizes(data, options.seed), options.trained_drafts
     # The target's state reaches the block only through attention, so the values are as wide as the head.
-    settings = student.new_settings(options, data.capture.target, shares_keys=False)
+    settings = student.new_settings(options, data, shares_keys=False)
     width, mask_token = target.width, target.vocabulary - 1
     config = DflashConfig(settings, taps, target, block, mask_token, True, windows=(0,), causal=(False,))
     vocabulary = student.draft_vocabulary(data, options.draft_vocabulary)
-    layer = sizes.block(settings, width) | {f"self_attn.{each}_norm": np.ones(HEAD_SIZE) for each in "qk"}
+    layer, tap_scale, fusion = (
+        sizes.block(settings, width),
+        sizes.evening(sizes.taps),
+        sizes.matrix(width, len(taps) * width),
+    )
+    inputs = _normed(sizes.embedded) * layer["input_layernorm"], _normed(sizes.taps * tap_scale @ fusion.T)
+    layer = _looking_back(layer, *inputs, read_rope(settings, HEAD_SIZE, None))
     matrices = {
         **{f"layers.0.{name}": values for name, values in layer.items()},
-        **{"tap_norm": sizes.evening(sizes.taps), "fc": sizes.matrix(width, len(taps) * width)},
+        **{"tap_norm": tap_scale, "fc": fusion},
         **{"hidden_norm": np.ones(width), "norm": sizes.final_scale, "token_norm": sizes.evening(sizes.embedded)},
         **{f"token_{each}": sizes.matrix(width, width) for each in ("gate", "up")},
         **{"token_down": sizes.matrix(_RANK, width), "bias": np.zeros((len(vocabulary.ids), _RANK))},

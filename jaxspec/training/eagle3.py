@@ -102,7 +102,7 @@ def start(options: TrainingOptions, data: Data, taps: tuple[int, ...], dtype: An
         config, (tensors, ids, output) = dataclasses.replace(init[1], is_midlayer=False), _stored_tensors(*init)
     else:
         config = Eagle3Config(
-            student.new_settings(options, data.capture.target, shares_keys=True),
+            student.new_settings(options, data, shares_keys=True),
             taps,
             Dimensions.of(data.capture.target),
             norm_before_fc=options.fusion_norm == "whole",

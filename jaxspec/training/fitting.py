@@ -32,7 +32,7 @@ _FINE_TUNING_SHARE = 0.1
 
 
 def batch_tokens(options: TrainingOptions, everywhere: Placement) -> int:
-    return options.batch_tokens or everywhere.count * (1024 if everywhere.device.platform == "cpu" else 4096)
+    return options.batch_tokens or everywhere.count * (512 if everywhere.device.platform == "cpu" else 4096)
 
 
 def _put(tree: Any, sharding: NamedSharding) -> Any:

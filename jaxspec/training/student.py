@@ -26,6 +26,7 @@ HEAD_SIZE = 64
 _EPSILON = 1e-5
 _VOCABULARY_STEP, _LARGEST_VOCABULARY = 1024, 32000
 _MEASURED_SEQUENCES = 8
+_PLENTY_OF_TOKENS = 2_000_000  # With less, a small head and more steps do better.
 _LAYER_KEYS = (
     *("hidden_act", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"),
     *("max_position_embeddings", "sliding_window", "use_sliding_window", "layer_types"),
@@ -104,15 +105,17 @@ class Sizes:
         }
 
 
-def new_settings(options: TrainingOptions, target: Settings, shares_keys: bool) -> Settings:
+def new_settings(options: TrainingOptions, data: Data, shares_keys: bool) -> Settings:
+    target = data.capture.target
     width = target.size("hidden_size")
+    inner = width * (3 if data.capture.token_count >= _PLENTY_OF_TOKENS else 1)
     # transformers wants the width to be a multiple of the number of heads.
     queries = next(count for count in range(max(1, width // HEAD_SIZE), 0, -1) if width % count == 0)
     kv = next(count for count in range(min(queries, max(3, queries // 4)), 0, -1) if queries % count == 0)
     settings = {
         "hidden_act": "silu",
         "hidden_size": width,
-        "intermediate_size": options.mlp_width or 3 * width + -3 * width % 32,
+        "intermediate_size": options.mlp_width or inner + -inner % 32,
         "num_attention_heads": queries,
         "num_key_value_heads": kv if shares_keys else queries,
         "head_dim": HEAD_SIZE,
