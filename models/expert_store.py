@@ -94,7 +94,8 @@ class ExpertStore:
                 self._start_reading(name, pinned, is_guess=True)
         for name in needed:
             if error := self._resident[name].reading.exception():
-                self._evict(name)
+                for failed in [each for each, held in self._resident.items() if held.reading.exception()]:
+                    self._evict(failed)
                 raise error
         return [address for name in needed for address in self._resident[name].addresses]
 

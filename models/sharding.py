@@ -81,10 +81,12 @@ class Shard:
 
     def units(self, count: int) -> Split:
         places = np.arange(count + -count % self.count)
-        return Split(np.where(places < count, places, -1).reshape(self.count, -1), self.rank)
+        return Split(np.where(places < count, places, -1).reshape(self.count, len(places) // self.count), self.rank)
 
     def features(self, count: int) -> Split:
         """In runs that suit the kernels, unless those would leave the parts uneven."""
+        if self.count == 1:  # A header may claim millions, and nothing needs their places.
+            return self.units(0)
         runs = self.units(count // _FEATURE_RUN).times(_FEATURE_RUN)
         return runs if count % _FEATURE_RUN == 0 and runs.places.size <= 1.05 * count else self.units(count)
 

@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -9,6 +10,7 @@ from tests.support.checkpoints import write_checkpoint
 
 def pytest_configure(config):
     """Tests share compiled programs with each other, and never with the user's own cache."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job's children would ignore Ctrl-C.
     home = os.environ.get("JAXSPEC_TEST_HOME")
     if not home:
         home = tempfile.mkdtemp(prefix="jaxspec-tests-")

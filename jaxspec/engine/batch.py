@@ -10,7 +10,6 @@ from jaxspec.engine.answer import Answer
 from jaxspec.engine.controller import Controller
 from jaxspec.engine.messages import Report
 from jaxspec.engine.session import Session
-from jaxspec.models.expert_store import reporting_failures
 
 _SHARED_CHUNK = 96  # Rows of a prompt between two rounds, on a CPU. Fewer would slow the reading.
 
@@ -36,9 +35,9 @@ class Batch:
         """One chunk of a prompt, or one call's rounds."""
         self._resumed = time.perf_counter()
         try:
-            with reporting_failures():
+            with self.session.guarded():
                 self._step()
-        except BaseException as error:  # The host's record may no longer match the device.
+        except BaseException as error:
             self._abandon(error)
             raise
         self._spent = self._now()
@@ -70,7 +69,6 @@ class Batch:
     def _abandon(self, error: BaseException) -> None:
         running, self.running, self._reading = self.running, {}, None
         self._started.clear()
-        self.session.forget()
         for answer in running.values():
             answer.fail(error if isinstance(error, Exception) else InterruptedError("The engine was interrupted."))
 

@@ -49,7 +49,7 @@ def known_costs(session: Session, speculator: Speculator, k: int, identity: obje
         return Costs(*(each.tolist() for each in shared))
 
     def measure() -> dict[str, Any]:
-        with activity("Measuring this machine, once"):
+        with activity("Measuring this machine, once"), session.guarded():
             return dataclasses.asdict(_measure(session, speculator, k))
 
     return Costs(**remembered("costs", [k, identity], measure))

@@ -25,7 +25,6 @@ from jaxspec.engine.runner import Runner
 from jaxspec.engine.session import Session
 from jaxspec.engine.sources import Drafts
 from jaxspec.models.errors import InputError
-from jaxspec.models.expert_store import reporting_failures
 from jaxspec.models.modules import byte_count
 from jaxspec.models.ops.selection import APPLE_OPS, choose_ops
 
@@ -53,7 +52,7 @@ class Engine:
         """The answer to a text, to chat messages or to token ids, a round at a time. docs/api.md lists the options."""
         [answer] = self._runner.new_answers(prompt, Request(**options))
         chunks: collections.deque[Chunk | Exception] = collections.deque()
-        with self._lock, reporting_failures():
+        with self._lock:
             self._take_session(len(answer.prompt), 1, answer.max_tokens or _ANSWER_ROOM)
             start = time.perf_counter()
             batch = self._runner.prepare(answer.is_guided)
@@ -64,8 +63,8 @@ class Engine:
     def logits(self, token_ids: Sequence[int]) -> Float[np.ndarray, "tokens vocabulary"]:
         """The target's logits after each token, through the configured cache."""
         ids = checked_ids(token_ids, self._model.target.vocabulary_size)
-        with self._lock, reporting_failures():
-            return self._take_session(len(ids)).logits(ids, _SCORED_ROWS)
+        with self._lock, (session := self._take_session(len(ids))).guarded():
+            return session.logits(ids, _SCORED_ROWS)
 
     def propose(self, token_ids: Sequence[int], k: int) -> list[int]:
         """The drafter's greedy guess at the next `k` ids; fewer where it has no guess."""
@@ -75,8 +74,7 @@ class Engine:
             return []
         odds = (np.arange(CONFIDENCE_BINS) + 0.5) / CONFIDENCE_BINS
         plan = Plan(k, np.inf, 0, odds, -np.ones(k), -np.arange(1, k + 1))
-        with self._lock, reporting_failures():
-            session = self._take_session(len(ids), 1, k + 1)
+        with self._lock, (session := self._take_session(len(ids), 1, k + 1)).guarded():
             session.begin(ids, session.context)
             session.read_prompt(len(ids) - 1)
             offer = session.call("propose", k, np.stack([plan.pack()] * len(self._runner.drafts)))
@@ -88,6 +86,8 @@ class Engine:
         require_range("draft_tokens", k, 0, MAX_DRAFT_TOKENS, whole=True)
         if platform not in _PLATFORMS:
             raise InputError(f"The platform {platform!r} is unknown. Use one of: {', '.join(_PLATFORMS)}.")
+        if self._model.store and (platform == "cpu") != (self._model.device.platform == "cpu"):
+            raise InputError("A step with experts in host memory calls the host, and lowers only for its own device.")
         model, platform = self._model, "METAL" if platform == "metal" else platform
         keeps_backend = model.options.backend != "native" and platform not in APPLE_OPS
         outline = self._runner.outline(

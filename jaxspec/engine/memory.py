@@ -57,7 +57,7 @@ def fitting_capacity(
             raise InputError(
                 f"{model.source.checkpoint.name} needs {(unread + state) / 1e9:.2f} GB with a context of "
                 f"{capacity.context:,}, and {free / 1e9:.2f} GB is free. "
-                f"Use {', or '.join(fitting) or 'a smaller model or quantisation, and a shorter --context'}."
+                f"Use {', or '.join(fitting) or 'a smaller model, with --quantize or as a GGUF'}."
             )
         capacity = smaller
 

@@ -125,7 +125,7 @@ class Runner:
                 guide and guide.copy(),
                 request.logprobs,
                 facts | {"compile_ms": 0.0},
-                store and functools.partial(store.figures, store.counts.copy()),
+                functools.partial(store.figures, store.counts.copy()) if store else None,
             )
             for choice in range(count)
         ]

@@ -1,7 +1,8 @@
 """The state on the device, and the host's record of which text each slot and page holds."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from jaxspec.engine.programs import LONGEST_BURST, Capacity, Programs
 from jaxspec.engine.slots import with_tables
 from jaxspec.engine.step import Speculator, State
 from jaxspec.models.cache import WIDEST_PASS, Cache
+from jaxspec.models.expert_store import reporting_failures
 from jaxspec.models.ops.interface import PAGE_TOKENS, sampler_row
 
 GREEDY = sampler_row()
@@ -64,6 +66,17 @@ class Session:
     def forget(self) -> None:
         self._slots = {}
         self.prefixes.clear()
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """After an error or an interrupt the host's record may not match the device, so both are dropped."""
+        try:
+            with reporting_failures():
+                yield
+        except BaseException:
+            self._state = None
+            self.forget()
+            raise
 
     def change_cache(self, change: Callable[[Cache], Cache]) -> None:
         state = self.allocate()
@@ -194,7 +207,7 @@ class Session:
             allowance = np.zeros(capacity.slots, np.int32)
             for slot, text in self._slots.items():
                 stops = [*text.stop_ids, *[-1] * (capacity.stop_count - len(text.stop_ids))]
-                row = text.tokens, [len(text.tokens)], [text.end * text.in_rounds], stops, text.sampler
+                row: Any = text.tokens, [len(text.tokens)], [text.end * text.in_rounds], stops, text.sampler
                 for part, values in zip(texts, row, strict=True):
                     np.reshape(part, (capacity.slots, -1))[slot, : len(values)] = values
                 allowance[slot] = text.most_drafts

@@ -18,6 +18,7 @@ from jaxspec.engine import memory
 from jaxspec.engine.engine import Engine
 from jaxspec.engine.model import LoadedModel, ModelSource
 from jaxspec.engine.options import ModelOptions
+from jaxspec.engine.placement import Placement
 from jaxspec.measuring.op_timing import FWHT_SIZES, copy_bandwidth, fwht_times, pass_timer
 from jaxspec.measuring.random_models import LLAMA_8B, Shape, random_llama
 from jaxspec.measuring.steps_command import medians

@@ -80,12 +80,13 @@ class Generation(Body):
     def options(self) -> dict[str, Any]:
         """The fields of an engine's `Request` that this body states."""
         same = ("temperature", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty")
-        options = {name: getattr(self, name) for name in (*same, "stop", "ignore_eos", "max_draft_tokens")} | {
+        options = {name: getattr(self, name) for name in (*same, "stop", "ignore_eos", "max_draft_tokens")}
+        options |= {
             # Clients of llama.cpp and vLLM write -1 for "none".
             "max_tokens": self.max_completion_tokens or (None if self.max_tokens == -1 else self.max_tokens),
             "top_k": self.top_k and max(self.top_k, 0),
             "seed": None if self.seed is None or self.seed == -1 else self.seed % 2**64,
-            "logit_bias": self.logit_bias and {int(id): bias for id, bias in self.logit_bias.items()},
+            "logit_bias": {int(id): bias for id, bias in (self.logit_bias or {}).items()} or None,
             "json_schema": self.response_format and self.response_format.wanted_schema(),
         }
         return {name: value for name, value in (options | self._own_options()).items() if value is not None}

@@ -44,8 +44,7 @@ def detect_format(template: str, added_tokens: Collection[str]) -> ChatFormat:
         return ChatFormat(calls=GENERIC, describes_tools=True)
     name, syntax = next(((name, syntax) for sign, name, syntax in _SIGNS if sign in template), ("plain", None))
     tags = next((pair for pair in _REASONING_TAGS if any(tag in template or tag in added_tokens for tag in pair)), None)
-    is_generic = name == "plain" or "tools" not in template
-    if is_generic and name != "harmony":
+    ignores_tools = "tools" not in template and name != "harmony"
+    if ignores_tools or name == "plain":
         name, syntax = "plain", GENERIC
-    switches = "enable_thinking" in template, "reasoning_effort" in template
-    return ChatFormat(name, syntax, tags, *switches, describes_tools=name == "plain")
+    return ChatFormat(name, syntax, tags, "enable_thinking" in template, "reasoning_effort" in template, ignores_tools)

@@ -38,7 +38,7 @@ class DsparkStudent(Student):
         self.token_norm = Normalization(weights.under("token_norm"), width, config.epsilon)
         self.token_up = Linear.named(weights, width, {"token_gate": width, "token_up": width}, activation="swiglu")
         self.token_down = Linear.named(weights, width, {"token_down": _RANK})
-        self.bias = PackedMatrix(ops, weights.matrix("bias.weight", *weights.shape("bias.weight")))
+        self.bias = PackedMatrix(ops, weights.matrix("bias.weight", weights.shape("bias.weight")[0], _RANK))
         self.confidence = Confidence(weights.under("confidence"), width, _RANK)
         weights.require_all_used()
 

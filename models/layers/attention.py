@@ -175,7 +175,7 @@ def join_attention(
     queries, keys = query_heads.times(heads.size), key_heads.times(heads.size)
     across = None
     if norms and norms[0].size > heads.size and not queries.is_whole:
-        norms, across = None, NormsAcrossDevices(weights, norms, (queries, keys))
+        across, norms = NormsAcrossDevices(weights, norms, (queries, keys)), None
     return SelfAttention(
         dataclasses.replace(heads, queries=len(query_heads.own), kv=len(key_heads.own)),
         opening_linear(weights, qkv, [queries, keys, keys], label="qkv", first_apart=weights.queries_apart),

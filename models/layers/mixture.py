@@ -99,19 +99,20 @@ class Mixture(nnx.Module):
         choice_bias: np.ndarray | None = None,
         shared: GatedMlp | None = None,
     ) -> None:
-        held, stacks, biases = weights.shard.units(routing.experts), experts[:3], experts[3:]
+        held, stacks, biases = weights.shard.units(routing.experts), list(experts[:3]), experts[3:]
         for matrices in stacks:
             _require_one_type(matrices)
         self.routing = routing if held.is_whole else dataclasses.replace(routing, held=len(held.own))
         self.router, self.activation, self.shared = Linear(weights, *router, label="router"), activation, shared
         self.first = parameter(weights, None if held.is_whole else np.array([held.rank * len(held.own)], np.int32))
-        self.choice_bias, key, self.stored = parameter(weights, choice_bias), None, ()
+        self.choice_bias, key = parameter(weights, choice_bias), None
+        self.stored: tuple[tuple[str, int, int], ...] = ()  # The type and shape of each matrix that a store holds.
         if weights.store:
             runnable = [[weights.runnable(matrix) for matrix in matrices] for matrices in stacks]
             self.stored = tuple((each[0].type, each[0].rows, each[0].columns) for each in runnable)
             key = np.array([weights.store.add_layer(runnable, router.matrices[0], routing.chosen, biases)], np.int32)
             # Another device would send its biases to the host in every pass.
-            stacks, biases = (), biases if weights.ops.name == "native" else (None, None)
+            stacks, biases = [], biases if weights.ops.name == "native" else (None, None)
         self.key = parameter(weights, key)
         self.stacks = ModuleList([_pack(weights, matrices, held) for matrices in stacks])
         self.up_bias, self.down_bias = (

@@ -17,7 +17,9 @@ def _native(
     fixed: tuple[Any, ...], x: Array, rows: Rows, scales: Any, logits: Array, experts: Experts, shared: Any
 ) -> Array:
     epsilon, centered, routing, activation = fixed
-    y = NativeOps().experts(x, rows, Norm(*scales, epsilon, centered), logits, experts, routing, activation, shared)
+    y = NativeOps().experts(
+        x, rows, Norm(scales[0], scales[1], epsilon, centered), logits, experts, routing, activation, shared
+    )
     return jax.numpy.where(rows.live.reshape(-1, 1), y, 0)  # The other backends go on to compute with dead rows.
 
 

@@ -187,7 +187,7 @@ class NativeOps(Ops):
             x,
             logits,
             *(stack.arrays[0] if stack.arrays else x for stack in stacks),
-            optional=(norm.scale, norm.bias, shared, *experts[len(stacks) :]),
+            optional=(norm.scale, norm.bias, shared, *experts[3:]),
             types=[cpu_kernels.weight_types().index(stack.type) for stack in stacks],
             count=routing.experts,
             held=routing.held or routing.experts,

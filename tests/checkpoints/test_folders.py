@@ -137,7 +137,7 @@ def test_unsupported_quantisation_is_refused_by_name(folder, config, name):
 )
 def test_folder_without_one_whole_model(tmp_path, files, cause):
     for name in files:
-        (tmp_path / name).touch()
+        (tmp_path / name).write_text("{}")
     with pytest.raises(InputError, match=cause):
         open_checkpoint(tmp_path)
 

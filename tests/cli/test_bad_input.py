@@ -143,7 +143,7 @@ def test_drafter_with_another_tokenizer(refused, folder):
         (["--context", "2000"], "--context.*1,024"),
         (["--threads", "0"], "--threads"),
         (["--device", "tpu"], "no tpu"),
-        (["--prompts", "absent.jsonl"], "Both a prompt and --prompts"),
+        (["--prompts", "absent.jsonl"], "Both a prompt and -p or --prompts"),
     ],
     ids=str,
 )

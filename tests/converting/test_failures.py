@@ -109,7 +109,7 @@ def command(request, *arguments, prelude=""):
 
 def test_the_command(request, folder, out):
     done = command(request, folder, out, "--target", folder)
-    assert (done.returncode, "not supported yet" in done.stderr, out.exists()) == (2, True, False)
+    assert (done.returncode, "is a whole model" in done.stderr, out.exists()) == (2, True, False)
     done = command(request, folder, out, "--quantize", "BF16")
     assert (done.returncode, done.stdout) == (0, "")
     assert open_checkpoint(out).tensors["token_embd.weight"].type == "BF16"

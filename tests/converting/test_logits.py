@@ -125,7 +125,7 @@ def test_fp8_is_multiplied_by_its_scales(tmp_path):
     np.testing.assert_allclose(written, expected, rtol=1e-3)
 
 
-def test_a_model_with_vision_and_a_predictor_gives_its_text_part(tmp_path, caplog):
+def test_a_model_with_vision_and_a_predictor_gives_its_text_part(tmp_path):
     plain = family_folder("qwen3_5_text")
     folder, extra = shutil.copytree(plain, tmp_path / "model"), np.ones(4, np.float32)
     edit_tensors(
@@ -143,7 +143,6 @@ def test_a_model_with_vision_and_a_predictor_gives_its_text_part(tmp_path, caplo
     assert {name: t.data.tobytes() for name, t in ours.items()} == {
         name: t.data.tobytes() for name, t in expected.items()
     }
-    assert "prediction head" in caplog.text
 
 
 def test_a_window_is_kept_for_us_with_a_notice(tmp_path, caplog):

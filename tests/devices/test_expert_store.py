@@ -46,7 +46,7 @@ def test_experts_on_the_host_beside_another_backend(family):
     if family == "gpt_oss":
         plain, drafted = (each.generate(IDS[:9] * 3, **SAMPLED) for each in (engine, engine.with_draft("ngram", 3)))
         assert plain.token_ids == drafted.token_ids and plain.stats.experts["hit_rate"] == 1
-        assert "callback" in engine.lower(7).as_text()
+        assert "callback" in engine.lower(7, "cpu").as_text()
 
 
 def test_a_file_that_is_cut_short_in_use(deep, tmp_path):

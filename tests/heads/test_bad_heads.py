@@ -20,7 +20,7 @@ from tests.support.heads import LAYER_IDS, write_dialect
 def no_weights_are_read(monkeypatch):
     build = ModelSource.build
 
-    def outline_only(self, ops, on_read=None):
+    def outline_only(self, ops, on_read=None, *rest):
         assert on_read is None
         return build(self, ops)
 

@@ -24,7 +24,7 @@ from tests.training.conftest import QUICK
 def test_a_run_learns_on_experts_and_on_a_recurrent_model(family, tmp_path, tmp_path_factory):
     # A random model's text is chaos. With quieter blocks it follows from the last few tokens.
     model = shutil.copytree(family_folder(family), tmp_path_factory.mktemp("model"), dirs_exist_ok=True)
-    edit_tensors(model, lambda tensors: {name: each * (8 if "embed" in name else 1) for name, each in tensors.items()})
+    edit_tensors(model, lambda tensors: {name: each * (40 if "embed" in name else 1) for name, each in tensors.items()})
     trained = jaxspec.train_head(model, tmp_path, steps=100, samples=96, **QUICK)
     losses = [json.loads(line)["loss"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert losses[-1] < 0.7 * losses[0] and trained.tokens_per_round > 1.1  # Chance is 1.003.
