@@ -15,6 +15,7 @@ from benchmarks import (
     heads,
     memory,
     passes,
+    plots,
     serving,
     speculation,
     startup,
@@ -112,6 +113,7 @@ def run(arguments: Arguments) -> None:
             print(f"{time.monotonic() - start:5.0f} s  {name}: {key}", file=sys.stderr)
             gc.collect()  # or the weights of earlier files pile up
         print(section.tables(rows) + "\n", flush=True)
+    plots.draw(results["sections"], arguments.page.parent)
 
 
 if __name__ == "__main__":

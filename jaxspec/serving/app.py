@@ -1,14 +1,17 @@
 """The routes, and what stands before them: the key, the size of a body, and the length of the queue."""
 
+import asyncio
+import functools
 import json
 import secrets
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import fastapi
 import prometheus_client
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -26,6 +29,7 @@ from jaxspec.serving.replies import ChatReply, CompletionReply, Reply
 from jaxspec.serving.worker import Worker
 
 MAX_BODY_BYTES = 4 * 2**20
+_PREPARING_THREADS = 3
 # The engine's messages name what they refuse. The first of these words in one gives the error's `param`.
 _FIELD_SIGNS = {"tool_choice": "tool_choice", "logit_bias": "logit_bias", "tools": "tools", "schema": "response_format"}
 
@@ -48,6 +52,10 @@ async def _read_body(http: fastapi.Request, kind: type[bodies.Kind]) -> bodies.K
     return bodies.parse(kind, fields)
 
 
+async def _run_in(threads: ThreadPoolExecutor, function: Callable[..., Any], *arguments: Any) -> Any:
+    return await asyncio.wrap_future(threads.submit(function, *arguments))
+
+
 def _refusal(error: InputError, body: bodies.Generation) -> ApiError:
     message, prompt_field = str(error), "messages" if isinstance(body, bodies.Chat) else "prompt"
     if message.startswith("The prompt has"):
@@ -63,6 +71,9 @@ def new_app(
     tokenizer, slots = runner.model.tokenizer, runner.session.capacity.slots
     name, started, metrics = runner.settings["model"], int(time.time()), Metrics(worker, slots)
     name = Path(name).name if Path(name).exists() else name  # Clients need not learn where it lies.
+
+    # Few and lasting threads, since the allocator keeps memory for each.
+    aside = functools.partial(_run_in, ThreadPoolExecutor(_PREPARING_THREADS, "jaxspec-prompts"))
 
     async def require_key(http: fastapi.Request) -> None:
         scheme, _, given = http.headers.get("authorization", "").partition(" ")
@@ -85,7 +96,7 @@ def new_app(
 
     async def generate(body: bodies.Generation, kind: type[Reply]) -> Response:
         require_room(body.n)
-        answers = await run_in_threadpool(new_answers, body)
+        answers = await aside(new_answers, body)
         require_room(len(answers))
         reply = kind(name, tokenizer, len(answers), body.n, answers[0].logprobs is not None)
         return Exchange(body, answers, reply, worker, metrics)
@@ -114,9 +125,9 @@ def new_app(
     async def tokenize(http: fastapi.Request) -> Response:
         body = await _read_body(http, bodies.Tokenize)
         if body.messages is not None:
-            tokens = await run_in_threadpool(tokenizer.encode_chat, body.messages, body.tools)
+            tokens = await aside(tokenizer.encode_chat, body.messages, body.tools)
         elif body.content is not None:
-            tokens = await run_in_threadpool(tokenizer.encode, body.content, bool(body.add_special))
+            tokens = await aside(tokenizer.encode, body.content, bool(body.add_special))
         else:
             raise ApiError(400, "content is missing. Give it, or messages.", "content")
         return json_response({"tokens": tokens, "count": len(tokens)})
@@ -126,7 +137,7 @@ def new_app(
         tokens = (await _read_body(http, bodies.Detokenize)).tokens
         if max(tokens, default=0) >= runner.model.target.vocabulary_size:
             raise ApiError(400, f"tokens must be below {runner.model.target.vocabulary_size:,}.", "tokens")
-        text = await run_in_threadpool(tokenizer.decode, tokens)
+        text = await aside(tokenizer.decode, tokens)
         return json_response({"content": text, "prompt": text})  # llama.cpp's name for it, and vLLM's.
 
     @guarded.get("/metrics")

@@ -36,7 +36,7 @@ from jaxspec.training.recording import open_capture, record
 from jaxspec.training.run_folder import Run, follow_run, open_run, require_usable
 from jaxspec.training.samples import open_samples
 
-_CAPTURING_SHARE = 0.3
+_CAPTURING_SHARE = 0.45
 _MEASURING_SHARE, _MOST_MEASURING_S = 0.06, 60
 _EPOCHS = 3  # With --steps, so much is captured that it is seen this often.
 _TRIAL_PROMPTS, _TRIAL_TOKENS = 8, 96

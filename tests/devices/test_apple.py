@@ -55,6 +55,7 @@ def check_on_the_cpu(ops, path, monkeypatch):
     assert drafted.token_ids == engine.generate(IDS[:9] * 3, **sampling).token_ids and drafted.stats.drafted
 
 
+@pytest.mark.oracle
 def test_metals_ops_give_the_same_logits_and_text(tmp_path, monkeypatch):
     check_on_the_cpu(MetalOps(), convert(family_folder("mixtral"), tmp_path / "model.gguf", "BF16"), monkeypatch)
 

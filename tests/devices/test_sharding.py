@@ -27,8 +27,9 @@ from tests.support.families import FAMILIES, edit_tensors, family_folder, write_
 from tests.support.heads import TransformersMtp, write_eagle3
 from tests.support.real_shapes import MODELS, write_hollow_gguf
 
-QUICK = [("llama", 2, "native"), ("minimax_m2", 4, "native"), ("qwen3_5_moe_text", 3, "native"), ("gpt_oss", 2, "xla")]
+QUICK = [("minimax_m2", 4, "native"), ("qwen3_5_moe_text", 3, "native")]
 EVERY = [(family, count, "native") for family in ("llama", "qwen2", "gpt2", *FAMILIES) for count in (2, 3, 4)]
+EVERY += [("gpt_oss", 2, "xla")]
 
 
 def compare(model, count, backend, *drafts):
@@ -85,6 +86,7 @@ def test_the_parts_of_a_packed_product_sum_to_it(queries, kv, count):
     np.testing.assert_allclose(total, decode("Q4_0", matrix.read())[:, : len(x)] @ x, rtol=1e-6)
 
 
+@pytest.mark.oracle
 @pytest.mark.parametrize("model", MODELS)
 def test_no_device_holds_much_more_than_its_share(model, tmp_path):
     config = MODELS[model] | {"num_hidden_layers": 4}

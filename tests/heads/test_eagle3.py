@@ -134,7 +134,9 @@ def test_default_precision_is_smaller_and_close(exact, llama, usual_head):
     assert engine.memory["drafter"] < exact.with_draft(usual_head[0]).memory["drafter"]
 
 
-@pytest.mark.parametrize("backend", ["native", "xla", "pallas"])
+@pytest.mark.parametrize(
+    "backend", ["native", *(pytest.param(each, marks=pytest.mark.oracle) for each in ("xla", "pallas"))]
+)
 def test_large_vocabulary_is_cut_unless_the_text_needs_the_rest(usual_head, tmp_path, backend):
     target = write_checkpoint(tmp_path / "target", num_hidden_layers=3, vocab_size=16384)
     head = write_dialect(

@@ -39,7 +39,9 @@ def test_long_prompts_and_decoding_follow_transformers(family):
 
 
 @each_kind
-@pytest.mark.parametrize(("backend", "offsets"), [("native", range(15)), ("xla", (0, 7, 8))])
+@pytest.mark.parametrize(
+    ("backend", "offsets"), [("native", range(15)), pytest.param("xla", (0, 7, 8), marks=pytest.mark.oracle)]
+)
 def test_same_text_with_rejections_at_every_offset(family, backend, offsets):
     """The answer crosses five windows of 8 and the ring's end. Offsets from 7 on lie in a round's second tile."""
     rehearsal, prompt = Rehearsal(plain(family, backend), 15), TEXT[: 300 if family == RING else 20]

@@ -62,6 +62,7 @@ def test_a_run_that_keeps_dying_ends_with_the_same_weights(llama, tmp_path):
     assert losses(tmp_path / "broken") == losses(tmp_path / "whole") and not list(tmp_path.rglob("*.partial"))
 
 
+@pytest.mark.oracle
 def test_two_devices_and_two_hosts_reach_the_loss_of_one(capture, tmp_path, monkeypatch):
     jaxspec.train_head(None, tmp_path / "one", from_capture=capture, steps=8, **QUICK)
     monkeypatch.setenv("JAXSPEC_HOME", str(tmp_path / "home"))
