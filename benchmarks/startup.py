@@ -20,7 +20,7 @@ def measure(arguments: argparse.Namespace, stored: Rows) -> Iterator[tuple[str, 
         with tempfile.TemporaryDirectory() as home:
             cold = seconds_to_first_token(path, home, arguments.threads)
             warm = [seconds_to_first_token(path, home, arguments.threads) for _ in range(WARM_STARTS)]
-        yield path.stem, {"cold_s": cold, "warm_s": warm, "settings": {}}
+        yield path.stem, {"file": path.stem, "cold_s": cold, "warm_s": warm, "settings": {}}
 
 
 def seconds_to_first_token(model: Path, home: str, threads: int | None) -> float:
