@@ -29,8 +29,10 @@ def describe_machine() -> dict[str, Any]:
 
 
 def processor_name() -> str:
-    named = re.search(r"^model name\s*: (.+)", CPU_INFO.read_text(), re.MULTILINE) if CPU_INFO.exists() else None
-    return named[1] if named else platform.processor() or platform.machine()
+    facts = dict(re.findall(r"^(.+?)\t+: (.+)", CPU_INFO.read_text(), re.MULTILINE)) if CPU_INFO.exists() else {}
+    name = facts.get("model name") or platform.processor() or platform.machine()
+    # Virtual machines give one name to several generations.
+    return f"{name} (family {facts['cpu family']}, model {facts['model']})" if "cpu family" in facts else name
 
 
 def installed_versions() -> dict[str, str]:
