@@ -139,10 +139,10 @@ def read_layer(weights: Weights, name: str, outputs: int, inputs: int, transpose
 def opening_linear(weights: Weights, layers: Sequence[Layer], splits: Sequence[Split], **options: Any) -> Linear:
     """Makes the features of which each device has its own."""
     pairs = list(zip(layers, splits, strict=True))
-    biases = [
+    biases = (
         split.values(np.zeros(matrix.rows, np.float32) if bias is None else bias) for (matrix, bias), split in pairs
-    ]
-    bias = np.concatenate(biases) if any(bias is not None for _, bias in layers) else None
+    )
+    bias = np.concatenate(list(biases)) if any(bias is not None for _, bias in layers) else None
     return Linear(weights, [split.rows(matrix) for (matrix, _), split in pairs], bias, **options)
 
 

@@ -76,8 +76,9 @@ def test_mixture(ops, name):
     expected = case.expected()
     for counts in ([60, 60], [0, 1], [17, 0], [0, 0]):
         rows = make_rows(60, counts)
-        errors = np.linalg.norm(case.run(rows) - expected, axis=1) / np.linalg.norm(expected, axis=1)
-        assert np.all(errors[live_mask(rows)] < (1e-5 if is_exact else 0.05))  # Activations are rounded twice.
+        live = live_mask(rows)
+        errors = np.linalg.norm(case.run(rows)[live] - expected[live], axis=1) / np.linalg.norm(expected[live], axis=1)
+        assert np.all(errors < (1e-5 if is_exact else 0.05))  # Activations are rounded twice.
 
 
 def test_a_row_does_not_depend_on_the_others(ops):
