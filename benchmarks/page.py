@@ -1,6 +1,6 @@
 """Rewrites the tables of docs/performance.md."""
 
-from benchmarks.common import Row, Rows
+from benchmarks.common import Rows
 from jaxspec.measuring.tables import listing, machine_line
 from jaxspec.models.errors import InputError
 
@@ -11,17 +11,18 @@ def with_section(page: str, name: str, tables: str, rows: Rows) -> str:
     _, end, after = rest.partition(f"<!-- end {name} -->")
     if not end:
         raise InputError(f"The page lacks <!-- begin {name} --> or <!-- end {name} -->. Put both back.")
-    by_machine: dict[str, list[Row]] = {}
-    for row in rows.values():
-        by_machine.setdefault(machine_line(row["machine"]), []).append(row)
-    measured_on = "\n\n".join(_conditions(machine, each, len(by_machine) > 1) for machine, each in by_machine.items())
+    machines = dict.fromkeys(machine_line(row["machine"]) for row in rows.values())
+    measured_on = "\n\n".join(_conditions(machine, rows) for machine in machines)
     return f"{before}{begin}\n{tables}\n\n{measured_on}\n{end}{after}"
 
 
-def _conditions(machine: str, rows: list[Row], names_files: bool) -> str:
+def _conditions(machine: str, rows: Rows) -> str:
+    own = {key: row for key, row in rows.items() if machine_line(row["machine"]) == machine}
     settings: dict[str, dict[str, None]] = {}
-    for name, value in (pair for row in rows for pair in row["settings"].items()):
+    for name, value in (pair for row in own.values() for pair in row["settings"].items()):
         settings.setdefault(name, {})[str(value)] = None
     listed = listing({name: " or ".join(values) for name, values in settings.items()})
-    files = ", ".join(dict.fromkeys(row["file"] for row in rows)) + ": measured" if names_files else "Measured"
-    return f"{files} on {'; '.join(filter(None, (machine, listed)))}."
+    also_elsewhere = {row["file"] for key, row in rows.items() if key not in own}
+    names = dict.fromkeys(key if row["file"] in also_elsewhere else row["file"] for key, row in own.items())
+    opening = "; ".join(names) + ": measured" if also_elsewhere else "Measured"
+    return f"{opening} on {'; '.join(filter(None, (machine, listed)))}."
