@@ -1,7 +1,5 @@
 """Makes random GGUF files with the layer shapes of GPT-OSS and Qwen3.6: python -m benchmarks.family_files FOLDER"""
 
-import argparse
-import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -9,7 +7,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from benchmarks.files import WEIGHT_DEVIATION, Config, FileMaker, download_smollm2, draw_blocks
+from benchmarks.files import WEIGHT_DEVIATION, Config, FileMaker, download_smollm2, draw_blocks, folder_arguments
 from tests.support import gguf_writer
 from tests.support.real_shapes import MODELS, tensor_shapes, write_header
 
@@ -55,23 +53,17 @@ def write_enlarged(path: Path, miniature: Path, config: Config, type: str) -> No
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.family_files", description=__doc__.split(":")[0])
-    parser.add_argument("folder", type=Path, help="where the files go (about 9 GB); those that exist are kept")
-    parser.add_argument("--llama-quantize", default="llama-quantize", metavar="PATH", help="default: found on PATH")
-    arguments = parser.parse_args()
-    quantizer = shutil.which(arguments.llama_quantize)
-    if quantizer is None:
-        parser.error(f"{arguments.llama_quantize} was not found. Install llama.cpp, or pass --llama-quantize PATH.")
-    arguments.folder.mkdir(parents=True, exist_ok=True)
+    arguments = folder_arguments("family_files", "Make random files with the shapes of GPT-OSS and Qwen3.6.", 9)
     with tempfile.TemporaryDirectory(dir=arguments.folder, prefix=".scratch-") as scratch:
         floats, packed, draft = (Path(scratch, f"{name}.gguf") for name in ("floats", "packed", "unfinished"))
         for model, type in FILE_TYPES.items():
-            if (path := arguments.folder / f"{model}-{LAYERS}L.gguf").exists():
+            path = arguments.folder / f"{model}-{LAYERS}L.gguf"
+            if path.exists() or not path.match(arguments.files):
                 continue
             print(f"Making {path.name}", file=sys.stderr)
             config = MODELS[model] | {"num_hidden_layers": LAYERS}
             write_miniature(floats, config)
-            FileMaker(arguments.folder, Path(scratch), quantizer).quantize(floats, packed, type)
+            FileMaker(arguments.folder, Path(scratch), arguments.llama_quantize).quantize(floats, packed, type)
             write_enlarged(draft, packed, config, type)
             draft.replace(path)
 

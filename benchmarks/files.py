@@ -155,18 +155,23 @@ def file_names() -> list[str]:
     return [*smallest, WRONG_DRAFTER, *random_3b, *(name for names in larger for name in names)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.files", description="Make the benchmark GGUF files.")
-    parser.add_argument("folder", type=Path, help="where the files go (about 12 GB); those that exist are kept")
+def folder_arguments(module: str, description: str, gigabytes: int) -> argparse.Namespace:
+    """The command line of a module that makes files. Its folder exists afterwards."""
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{module}", description=description)
+    parser.add_argument("folder", type=Path, help=f"for about {gigabytes} GB of files; those that exist are kept")
     parser.add_argument("--llama-quantize", default="llama-quantize", metavar="PATH", help="default: found on PATH")
     parser.add_argument("--files", default="*", metavar="GLOB", help="make only the files whose names match")
     arguments = parser.parse_args()
-    quantizer = shutil.which(arguments.llama_quantize)
-    if quantizer is None:
+    if shutil.which(arguments.llama_quantize) is None:
         parser.error(f"{arguments.llama_quantize} was not found. Install llama.cpp, or pass --llama-quantize PATH.")
     arguments.folder.mkdir(parents=True, exist_ok=True)
+    return arguments
+
+
+def main() -> None:
+    arguments = folder_arguments("files", "Make the benchmark GGUF files.", 12)
     with tempfile.TemporaryDirectory(dir=arguments.folder, prefix=".scratch-") as scratch:
-        maker = FileMaker(arguments.folder, Path(scratch), quantizer)
+        maker = FileMaker(arguments.folder, Path(scratch), arguments.llama_quantize)
         for name in fnmatch.filter(file_names(), arguments.files):
             if not (arguments.folder / name).exists():
                 print(f"Making {name}", file=sys.stderr)

@@ -17,12 +17,13 @@ from benchmarks.common import (
     ratio_cell,
 )
 from benchmarks.passes import median_of
+from jaxspec.engine.sources import Drafts
 from jaxspec.measuring.comparison import BASELINE, run_trials, summarise, time_request, warm_up
 from jaxspec.measuring.energy import EnergyMeter
-from jaxspec.measuring.tables import ranged
+from jaxspec.measuring.tables import MISSING, ranged
 
 DRAFTS, PAIRS = 3, 10
-AUTOMATIC = ("lookup", "head", "both")
+CONTENDERS = ("lookup", "head", "both")
 
 
 def measure(arguments: argparse.Namespace, stored: Rows) -> Iterator[tuple[str, Row]]:
@@ -41,13 +42,15 @@ def measure_head(arguments: argparse.Namespace, path: Path, head: Path) -> Row:
     requests = workloads.get("chat", workloads["conversation"])
     sampling = {"max_tokens": arguments.tokens, "temperature": 0.0, "seed": 0}
     plain = jaxspec.load(path, BASELINE, threads=arguments.threads)
-    fixed = plain.with_draft(head, DRAFTS)
-    stats = [time_request(fixed, request, sampling, meter)["stats"] for request in requests]
-    rounds, accepted = (sum(each[field] for each in stats) for field in ("rounds", "accepted"))
+    drafts = dict(zip(CONTENDERS, ("ngram", head, ["ngram", head]), strict=True))
 
-    engines = {BASELINE: plain} | dict(
-        zip(AUTOMATIC, map(plain.with_draft, ("ngram", head, ["ngram", head])), strict=True)
-    )
+    def tokens_per_round(draft: Drafts) -> float:
+        fixed = plain.with_draft(draft, DRAFTS)
+        stats = [time_request(fixed, request, sampling, meter)["stats"] for request in requests]
+        return 1 + sum(each["accepted"] for each in stats) / sum(each["rounds"] for each in stats)
+
+    per_round = {name: tokens_per_round(draft) for name, draft in drafts.items()}
+    engines = {BASELINE: plain} | {name: plain.with_draft(draft) for name, draft in drafts.items()}
     for engine in engines.values():
         warm_up(engine)
     timed, trials, over_llama_cpp = evenly_spaced(requests, arguments.prompts or PAIRS), [], []
@@ -65,33 +68,32 @@ def measure_head(arguments: argparse.Namespace, path: Path, head: Path) -> Row:
             over_llama_cpp.append(trial["runs"]["both"]["stats"]["decode_tok_s"] * their_ms / 1000)
     return {
         "prompts": len(requests),
-        "tokens_per_round": 1 + accepted / rounds,
-        "summary": {name: summarise(trials, name) for name in AUTOMATIC},
+        "tokens_per_round": per_round.pop("head"),
+        "others_tokens_per_round": per_round,
+        "summary": {name: summarise(trials, name) for name in CONTENDERS},
         "over_llama_cpp": over_llama_cpp,
         "settings": engine_settings(plain),
     }
 
 
 def tables(rows: Rows) -> str:
-    header = [
-        "Target",
-        "Head",
-        "Minutes",
-        f"Tokens a round at {DRAFTS} drafts",
-        "Lookup",
-        "Head",
-        "Both",
-        "Both, times llama.cpp",
-    ]
+    header = ["Target", "Head", "Minutes", "Drafter", f"Tokens a round at {DRAFTS} drafts", "Times plain decoding"]
     lines = (
         [
             row["file"],
             row["kind"],
             f"{row['minutes']:g}",
-            f"{row['tokens_per_round']:.2f}",
-            *(ranged(row["summary"][name]["decode_speedup"]) for name in AUTOMATIC),
-            ratio_cell(row["over_llama_cpp"]),
+            name,
+            per_round_cell(row, name),
+            ranged(row["summary"][name]["decode_speedup"]),
+            ratio_cell(row["over_llama_cpp"]) if name == "both" else MISSING,
         ]
         for row in rows.values()
+        for name in CONTENDERS
     )
-    return markdown_table(header, lines)
+    return markdown_table([*header, "Times llama.cpp"], lines)
+
+
+def per_round_cell(row: Row, name: str) -> str:
+    known = {"head": row["tokens_per_round"]} | row.get("others_tokens_per_round", {})
+    return f"{known[name]:.2f}" if name in known else MISSING

@@ -22,7 +22,6 @@ HALF_FIELDS: dict[str, dict[int, float]] = {
     "IQ4_NL": {0: 68},
     "IQ4_XS": {0: 1250},
 }
-WEIGHT_TYPES = (*_FLOAT_DTYPES, *HALF_FIELDS, "MXFP4")
 
 
 def random_matrix(type: str, rows: int, columns: int, seed: int = 0) -> Matrix:

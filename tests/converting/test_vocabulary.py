@@ -16,7 +16,7 @@ from jaxspec.models.errors import InputError
 from jaxspec.text.gguf_tokenizer import SPLITTINGS
 from jaxspec.text.tokenizer import load_tokenizer
 from jaxspec.text.vocabulary import Vocabulary
-from tests.support.checkpoints import CORPUS, END_ID, write_checkpoint
+from tests.support.checkpoints import CORPUS, END_ID, train_sentencepiece, write_checkpoint
 
 TEXTS = [CORPUS, "日本語 🙂 naïve\n\n  x = [1, 22, 4444]", Path(random.__file__).read_text(encoding="utf-8")[:4000]]
 
@@ -72,18 +72,7 @@ def pieces(tmp_path_factory):
     from transformers import LlamaTokenizer
 
     trained = tmp_path_factory.mktemp("trained")
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(Path(random.__file__).read_text(encoding="utf-8").splitlines()),
-        model_prefix=str(trained / "tokenizer"),
-        model_type="bpe",
-        vocab_size=900,
-        byte_fallback=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
-        allow_whitespace_only_pieces=True,
-        num_threads=1,
-        minloglevel=2,
-    )
+    train_sentencepiece(trained)
     folder = write_checkpoint(trained / "model", vocab_size=900)
     LlamaTokenizer.from_pretrained(trained, add_bos_token=True).save_pretrained(folder)
     reference = sentencepiece.SentencePieceProcessor(str(trained / "tokenizer.model"), add_bos=True)

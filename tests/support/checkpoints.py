@@ -2,6 +2,7 @@
 
 import functools
 import json
+import random
 from pathlib import Path
 
 import numpy as np
@@ -129,3 +130,21 @@ def hub_folder(repo):
     from jaxspec.models.checkpoints.hub import fetch
 
     return fetch(repo, None)
+
+
+def train_sentencepiece(folder):
+    """A `tokenizer.model` of 900 pieces with Llama's settings, trained on the standard library's own source."""
+    import sentencepiece
+
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(Path(random.__file__).read_text(encoding="utf-8").splitlines()),
+        model_prefix=str(folder / "tokenizer"),
+        model_type="bpe",
+        vocab_size=900,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        num_threads=1,
+        minloglevel=2,
+    )

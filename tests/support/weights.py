@@ -3,12 +3,13 @@
 import gguf
 import numpy as np
 
-from jaxspec.measuring.random_weights import HALF_FIELDS, WEIGHT_TYPES, random_matrix
+from jaxspec.measuring.random_weights import HALF_FIELDS, random_matrix
 from jaxspec.models.matrix import FLOAT_TYPES, Matrix
 
 __all__ = ["PACKED_TYPES", "WEIGHT_TYPES", "exact_values", "extreme_matrix", "random_matrix"]
 
-PACKED_TYPES = tuple(type for type in WEIGHT_TYPES if type not in FLOAT_TYPES)
+PACKED_TYPES = (*HALF_FIELDS, "MXFP4")
+WEIGHT_TYPES = (*FLOAT_TYPES, *PACKED_TYPES)
 
 
 def exact_values(matrix):

@@ -1,13 +1,13 @@
 import json
 import random
 import shutil
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from jaxspec.models.checkpoints import Checkpoint, open_checkpoint
 from jaxspec.text.tokenizer import load_tokenizer
+from tests.support.checkpoints import train_sentencepiece
 from tests.support.gguf_writer import add_tokenizer, finish_gguf
 
 SAMPLES = [
@@ -74,23 +74,10 @@ def gpt2(tmp_path_factory, load_folder):
 
 @pytest.fixture(scope="session")
 def pieces(tmp_path_factory, load_folder):
-    """A SentencePiece model with Llama's settings, trained on the standard library's own source."""
-    import sentencepiece
     from transformers import LlamaTokenizer
 
     trained, folder = tmp_path_factory.mktemp("trained"), tmp_path_factory.mktemp("pieces")
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(Path(random.__file__).read_text(encoding="utf-8").splitlines()),
-        model_prefix=str(trained / "tokenizer"),
-        model_type="bpe",
-        vocab_size=900,
-        byte_fallback=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
-        allow_whitespace_only_pieces=True,
-        num_threads=1,
-        minloglevel=2,
-    )
+    train_sentencepiece(trained)
     converted = LlamaTokenizer.from_pretrained(trained, add_bos_token=True)
     converted.chat_template = "{{ bos_token }}{% for m in messages %}[INST] {{ m.content }} {{ eos_token }}{% endfor %}"
     converted.save_pretrained(folder)
