@@ -37,11 +37,13 @@ class Exchange(Response):
         super().__init__()
         self._request, self._answers, self._reply, self._metrics = body, answers, reply, metrics
         self._chunks: asyncio.Queue[tuple[int, Chunk | Exception]] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
+        # The answers must not refer back to this exchange: a cycle would keep them, and their grammars, until a
+        # full collection.
+        loop, put = asyncio.get_running_loop(), self._chunks.put_nowait
 
         def deliver(index: int, chunk: Chunk | Exception) -> None:
             if body.stream or isinstance(chunk, Exception) or chunk.result or chunk.logprobs:
-                loop.call_soon_threadsafe(self._chunks.put_nowait, (index, chunk))
+                loop.call_soon_threadsafe(put, (index, chunk))
 
         for index, answer in enumerate(answers):
             answer.deliver = functools.partial(deliver, index)
