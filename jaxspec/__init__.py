@@ -1,4 +1,4 @@
-"""Exact speculative decoding for local language models. These names are the whole public API."""
+"""Exact speculative decoding for local language models. docs/api.md lists the public API."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

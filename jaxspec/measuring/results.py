@@ -1,6 +1,7 @@
 """Measurements as versioned JSON."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ def results_json(results: Results, indent: int | None = None) -> str:
     return json.dumps(results, indent=indent, default=str) + "\n"
 
 
-def read_results(path: Path, format_name: str = RUN_FORMAT) -> Results:
+def read_results(path: str | os.PathLike[str], format_name: str = RUN_FORMAT) -> Results:
+    path = Path(path)
     try:
         results = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:

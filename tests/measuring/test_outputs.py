@@ -81,7 +81,7 @@ def test_terminal_table_shows_names_literally(results, capsys, monkeypatch):
 def test_saved_results_give_the_same_page(results, tmp_path):
     path = tmp_path / "results.json"
     path.write_text(results_json(results))
-    assert render_report(read_results(path)) == render_report(results)
+    assert render_report(read_results(str(path))) == render_report(results)
 
 
 @pytest.mark.parametrize(
