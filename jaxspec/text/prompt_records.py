@@ -15,6 +15,7 @@ _MAX_TITLE_LINES = 20
 _CSV_DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _SPACE = re.compile(r"\s*")
+_FENCED = re.compile(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", re.DOTALL)  # as pasted from a chat or a README
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*"')
 
 
@@ -25,6 +26,7 @@ class BrokenLine(InputError):
 
 def split_records(text: str, suffix: str) -> Records:
     """The file's suffix decides its format; under any other name, its first line does."""
+    text = _FENCED.sub(r"\1\2", text)
     lines = text.split("\n")
     if suffix in (".csv", ".tsv"):
         return _csv_records(lines)

@@ -12,6 +12,7 @@ FILES = {
     "array.json": "[\n" + ",\n".join(JSON_ROWS) + "\n]\n",
     "commas.csv": f'id,prompt\n1,"{FIRST}"\n\n2,{QUOTED}\n',
     "semicolons.csv": f"My prompts\n PROMPT ;id\n{FIRST};1\n;\n{QUOTED};2\n",
+    "fenced.csv": f"```csv\nprompt\n{FIRST}\n{QUOTED}\n```\n",
     "one-column.csv": f"Prompt\n{FIRST}\n{QUOTED}\n",
     "tabs.txt": f"id\tprompt\n1\t{FIRST}\n2\t{SECOND}\n",
     "plain.txt": f"\n{FIRST}\n  \n{SECOND}\n",
