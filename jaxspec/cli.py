@@ -20,11 +20,19 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     parser = argparse.ArgumentParser(
         prog="jaxspec", description="Exact speculative decoding for local language models."
     )
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     modules = {name: importlib.import_module(f"jaxspec.{name}") for name in COMMANDS}
     for name, module in modules.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     arguments = parser.parse_args(argv)
+    if arguments.version:
+        from importlib.metadata import version
+
+        print("jaxspec", version("jaxspec-llm"))
+        parser.exit()
+    if arguments.command is None:
+        parser.exit(2, parser.format_help())
 
     # Start-up makes a million long-lived objects, and looking through them for cycles took a sixth of its time.
     gc.set_threshold(1_000_000)

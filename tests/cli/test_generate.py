@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -123,6 +124,13 @@ def test_import_and_help_load_nothing_heavy(start, arguments):
     imported = {line.split("|")[-1].strip().partition(".")[0] for line in err.splitlines()}
     assert child.returncode == 0 and "jaxspec" in imported and ("usage:" in out or "-c" in arguments)
     assert not imported & {"jax", "jaxlib", "flax", "numpy", "tokenizers", "huggingface_hub", "jinja2", "rich"}
+
+
+def test_no_command_lists_the_commands_and_version_is_the_project_s(start):
+    bare = start("-m", "jaxspec", text=True)
+    assert "Answer a prompt" in bare.communicate()[1] and bare.returncode == 2
+    stated = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]["version"]
+    assert start("-m", "jaxspec", "--version", text=True).communicate()[0] == f"jaxspec {stated}\n"
 
 
 def test_text_streams_and_a_closed_pipe_ends_quietly(start, endless):
