@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from jaxspec.engine.engine import Engine
 from jaxspec.measuring.comparison import alternating_order, share, warm_up
@@ -87,7 +88,9 @@ def by_kind(turns: list[Turn]) -> dict[str, dict[str, Any]]:
 
 
 def print_report(turns: list[Turn]) -> None:
-    table = Table("Kind of turn", "Turns", "Tokens", "A round", "Plain tok/s", "Drafted tok/s", "Speed-up", "Differ")
+    headings = ("Turns", "Tokens", "A round", "Plain\ntok/s", "Drafted\ntok/s", "Speed-up", "Differ")
+    figures = (Column(heading, justify="right", no_wrap=True) for heading in headings)
+    table = Table("Kind of turn", *figures, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for kind, summary in by_kind(turns).items():
         table.add_row(
             kind, *(f"{value:.2f}" if isinstance(value, float) else str(value or 0) for value in summary.values())
