@@ -38,6 +38,7 @@ from jaxspec.training.samples import open_samples
 
 _CAPTURING_SHARE = 0.45
 _MEASURING_SHARE, _MOST_MEASURING_S = 0.06, 60
+_OVERTIME = 1.04  # One answer that repeats itself sways a median of two, so more are worth a little extra time.
 _EPOCHS = 3  # With --steps, so much is captured that it is seen this often.
 _TRIAL_PROMPTS, _TRIAL_TOKENS = 8, 96
 
@@ -52,6 +53,7 @@ class Trained:
     tokens_per_round: float | None = None  # In the engine, at three drafts.
     speedup: float | None = None  # Over plain decoding, with lookup and the controller.
     command: str | None = None
+    trial_prompts: int | None = None  # How many answers the figures from the engine rest on.
 
     def summary(self) -> list[str]:
         lines = []
@@ -60,6 +62,7 @@ class Trained:
         if self.tokens_per_round and self.speedup:
             lines.append(f"{self.tokens_per_round:.2f} tokens a round at {POSITIONS} drafts, greedy.")
             lines.append(f"{self.speedup:.2f} times the speed of plain decoding, together with prompt lookup.")
+            lines.append(f"Both are from only {self.trial_prompts} answers. `jaxspec bench run` measures more.")
         return lines
 
 
@@ -165,12 +168,13 @@ def _measure(run: Run, data: Data, loaded: LoadedModel) -> dict[str, Any]:
             warm_up(engine)
         for trial in run_trials(engines, requests, len(requests), sampling, EnergyMeter([])):
             trials.append(trial)
-            if len(trials) >= 2 and run.seconds >= budget:
+            if len(trials) >= 2 and run.seconds >= budget * _OVERTIME:
                 break
     speedup = summarise(trials, "combined")["decode_speedup"]
     return {
         "tokens_per_round": summarise(trials, "alone")["tokens_per_round"],
         "speedup": speedup and speedup["median"],
+        "trial_prompts": len(trials),
     }
 
 

@@ -28,7 +28,9 @@ def test_a_run_learns_on_experts_and_on_a_recurrent_model(family, tmp_path, tmp_
     trained = jaxspec.train_head(model, tmp_path, steps=100, samples=96, **QUICK)
     losses = [json.loads(line)["loss"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert losses[-1] < 0.7 * losses[0] and trained.tokens_per_round > 1.1  # Chance is 1.003.
-    assert str(tmp_path) in trained.command and "tokens a round" in (tmp_path / "README.md").read_text()
+    card = (tmp_path / "README.md").read_text()
+    assert str(tmp_path) in trained.command and "tokens a round" in card
+    assert trained.trial_prompts >= 2 and f"only {trained.trial_prompts} answers" in card
     assert (tmp_path / export.PLOT).read_bytes().startswith(b"\x89PNG")
 
 
