@@ -43,6 +43,7 @@ class GgufForm:
 
     name: str
     metadata: Metadata
+    _remedy = "Run it from its safetensors."
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self._checkpoint, self._settings = checkpoint, settings
@@ -83,8 +84,12 @@ class GgufForm:
         if not holds:
             raise InputError(
                 f"{self._settings.source} cannot be converted, since llama.cpp's GGUF cannot express {what}. "
-                "Run it from its safetensors."
+                f"{self._remedy}"
             )
+
+
+class HeadForm(GgufForm):
+    _remedy = "Run it from its safetensors, or make one that fits with `jaxspec train --llama-cpp`."
 
 
 class ModelForm(GgufForm):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jaxspec.converting.architecture import GgufForm
+from jaxspec.converting.architecture import HeadForm
 from jaxspec.converting.output import Tensor
 from jaxspec.converting.tensors import Source, typed
 from jaxspec.drafters.dflash import build_dflash
@@ -12,7 +12,7 @@ from jaxspec.models.errors import notices
 from jaxspec.models.target import Target
 
 
-class DflashForm(GgufForm):
+class DflashForm(HeadForm):
     name = "dflash"
 
     def __init__(self, checkpoint: Checkpoint, target: Target) -> None:

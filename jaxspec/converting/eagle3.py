@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jaxspec.converting.architecture import GgufForm
+from jaxspec.converting.architecture import HeadForm
 from jaxspec.converting.output import Tensor
 from jaxspec.converting.tensors import Source, typed, with_interleaved_heads
 from jaxspec.drafters.eagle3 import build_eagle3
@@ -13,7 +13,7 @@ from jaxspec.models.gpt_oss import GptOss
 from jaxspec.models.target import Target
 
 
-class Eagle3Form(GgufForm):
+class Eagle3Form(HeadForm):
     name = "eagle3"
 
     def __init__(self, checkpoint: Checkpoint, target: Target) -> None:

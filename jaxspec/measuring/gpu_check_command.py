@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     start = time.perf_counter()
     configure_jax()
-    device = choose_devices(None if arguments.small else "gpu")[0]
+    device = choose_devices(None if arguments.small else "gpu", otherwise="try the check with --small")[0]
     ops, scale = choose_ops("pallas", device.platform), gpu_check.SMALL if arguments.small else gpu_check.FULL
     scale = scale._replace(shape=scale.shape._replace(layers=arguments.layers or scale.shape.layers))
 

@@ -16,7 +16,7 @@ _GPUS = ("gpu", "cuda", "rocm")
 APPLE_OPS = {"mps": MpsOps, "METAL": MetalOps}  # By platform.
 
 
-def choose_devices(kind: str | None) -> list[jax.Device]:
+def choose_devices(kind: str | None, otherwise: str = "choose another --device") -> list[jax.Device]:
     """Those of all hosts."""
     if kind == "gpu" and (apple := [device for platform in APPLE_OPS for device in devices_of(platform)]):
         return apple
@@ -26,7 +26,7 @@ def choose_devices(kind: str | None) -> list[jax.Device]:
         remedy = (
             f"Install jaxspec with {_EXTRAS[kind]} and check the driver" if kind in _EXTRAS else "Unset JAX_PLATFORMS"
         )
-        raise InputError(f"JAX finds no {kind or 'usable'} device. {remedy}, or choose another --device.") from error
+        raise InputError(f"JAX finds no {kind or 'usable'} device. {remedy}, or {otherwise}.") from error
 
 
 def why_not_native(platform: str) -> str | None:

@@ -65,7 +65,7 @@ def test_output_ids_become_boundaries_and_the_target_may_be_a_gguf(llama, usual_
 )
 def test_what_the_format_cannot_hold_is_refused(llama, tmp_path, options, message):
     write_eagle3(tmp_path, llama, **{"ids": [2, 4, 5]} | options)
-    with pytest.raises(jaxspec.InputError, match=message):
+    with pytest.raises(jaxspec.InputError, match=f"{message}.*train --llama-cpp"):
         convert(tmp_path, tmp_path / "head.gguf", "F16", llama)
     assert not list(tmp_path.glob("*.gguf"))
 

@@ -61,5 +61,5 @@ def test_bad_input(run_bench):
     with pytest.raises(InputError, match="from 1 to 8"):
         run_bench("kernels", "--rows", 9)
     if jax.default_backend() == "cpu":
-        with pytest.raises(InputError, match="`cuda`"):
+        with pytest.raises(InputError, match=r"`cuda`.*--small"):
             run_bench("gpu")
