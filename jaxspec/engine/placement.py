@@ -4,6 +4,7 @@ With several, each array is the devices' own parts one below the other, and a pr
 modules and the step see one device's shapes, and need know nothing of the others.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,15 +14,19 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxspec.models.modules import Module, flatten
+from jaxspec.models.ops.selection import devices_of
 from jaxspec.models.sharding import AXIS, Shard
 
 OWN, SAME = PartitionSpec(AXIS), PartitionSpec()
+# Newer JAX lowers Triton for one model of card. These stand in where the machine has none.
+_STAND_IN_CARDS = {"cuda": "NVIDIA A100", "rocm": "gfx942"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
     count: int = 1
     devices: Sequence[jax.Device] = ()  # None at all where a program is only lowered.
+    platform: str | None = None  # To lower for, if not that of the devices.
 
     @property
     def device(self) -> jax.Device:
@@ -82,6 +87,21 @@ class Placement:
             options["out_shardings"] = jax.sharding.SingleDeviceSharding(self.device)
         return jax.jit(function, **options)
 
+    def lower(self, jitted: Any, *arguments: Any) -> jax.stages.Lowered:
+        mesh = self._abstract_mesh() if self._needs_stand_in() else None
+        with contextlib.nullcontext() if mesh is None else jax.sharding.use_abstract_mesh(mesh):
+            return jitted.trace(*arguments).lower(lowering_platforms=(self.platform,) if self.platform else None)
+
+    def _needs_stand_in(self) -> bool:
+        return self.platform in _STAND_IN_CARDS and jax.__version_info__ >= (0, 10) and not devices_of(self.platform)
+
+    def _abstract_mesh(self) -> jax.sharding.AbstractMesh:
+        axes = ((self.count,), (AXIS,)) if self.count > 1 else ((), ())
+        if not self._needs_stand_in():
+            return jax.sharding.AbstractMesh(*axes)
+        card = jax.sharding.AbstractDevice(_STAND_IN_CARDS[str(self.platform)], None, "gpu")
+        return jax.sharding.AbstractMesh(*axes, abstract_device=card)
+
     def _local(self) -> list[tuple[int, jax.Device]]:
         return [
             (rank, each) for rank, each in enumerate(self.devices) if each.process_index == each.client.process_index()
@@ -89,7 +109,7 @@ class Placement:
 
     def _sharding(self) -> NamedSharding:
         if not self.devices:
-            return NamedSharding(jax.sharding.AbstractMesh((self.count,), (AXIS,)), OWN)
+            return NamedSharding(self._abstract_mesh(), OWN)
         return NamedSharding(jax.sharding.Mesh(np.array(self.devices), (AXIS,)), OWN)
 
     def _joined(self, parts: Sequence[jax.Array]) -> jax.Array:

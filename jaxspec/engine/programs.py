@@ -78,12 +78,11 @@ class Programs:
         def program(weights: tuple[jax.Array, ...], state: step.State, argument: Any) -> tuple[Any, step.State]:
             return function(lambda: self._speculator(weights), state, argument)
 
-        program.__name__, placement = name, self._placement
+        program.__name__, placement = name, dataclasses.replace(self._placement, platform=platform)
         given = (SAME, OWN) if name in ("restore", "write_page") else SAME
         results = OWN if name in ("save", "read_page") else SAME, OWN
         jitted = placement.jit(program, (OWN, OWN, given), results, donate_argnums=self._donated)
-        traced = jitted.trace(*placement.spread((self.weights, self.state_shapes)), argument)
-        return traced.lower(lowering_platforms=(platform,) if platform else None)
+        return placement.lower(jitted, *placement.spread((self.weights, self.state_shapes)), argument)
 
     def start(self, name: str, size: int) -> "concurrent.futures.Future[Program]":
         """Compiles in the background, unless that has been done."""

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from jaxspec.engine.placement import Placement
 from jaxspec.models.cache import Recurrent
 from jaxspec.models.ops.interface import DeltaHeads, DeltaWeights, Rows
 from jaxspec.models.ops.selection import choose_ops
@@ -22,5 +23,5 @@ def test_one_kernel_and_no_loop(platform, width):
     x = jax.ShapeDtypeStruct((width, HEADS.channels + 48 * 130), jnp.float32)
     rows = Rows(jax.ShapeDtypeStruct((1, 3), jnp.int32), width)
     cache = jax.eval_shape(lambda: Recurrent.empty(ops, 48, HEADS, 1))
-    text = jax.jit(run).trace(x, rows, cache).lower(lowering_platforms=(platform,)).as_text()
+    text = Placement(platform=platform).lower(jax.jit(run), x, rows, cache).as_text()
     assert text.count("triton") >= 1 and "stablehlo.while" not in text

@@ -40,7 +40,7 @@ def kernel_count(text):
 
 
 def lowered_kernels(platform, function, *arguments):
-    return kernel_count(jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text())
+    return kernel_count(Placement(platform=platform).lower(jax.jit(function), *arguments).as_text())
 
 
 def matrix_cases():
