@@ -56,6 +56,7 @@ class Case(NamedTuple):
 CASES = {
     "small heads, no RoPE": Case(2, 2, 16, "f32", turned=0),
     "odd group": Case(6, 2, 64, "f16"),
+    "group of seven, sinks": Case(7, 1, 64, "f16", sinks=True),
     "odd head size, partial RoPE": Case(2, 1, 80, "f16", turned=20, norm="each"),
     "short window, sinks": Case(8, 1, 64, "f32", window=8, sinks=True),
     "long window, prefill": Case(4, 2, 32, "f16", window=100, sinks=True, norm="all", width=100),
@@ -125,7 +126,7 @@ def test_a_native_row_does_not_depend_on_the_others(native, name):
         np.testing.assert_array_equal(np.concatenate(run_in_steps(native, case, itertools.cycle(counts))), alone)
 
 
-@pytest.mark.parametrize("name", ["odd group", "q4_0"])
+@pytest.mark.parametrize("name", ["odd group", "group of seven, sinks", "q4_0"])
 def test_a_row_does_not_depend_on_its_place_in_a_tile(ops, name):
     full, ragged = (run_in_steps(ops, CASES[name], itertools.cycle(counts)) for counts in ([8], [7, 3, 5, 8]))
     np.testing.assert_array_equal(np.concatenate(full), np.concatenate(ragged))

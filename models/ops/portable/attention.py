@@ -38,6 +38,13 @@ def attend(
     """Chunks lie at absolute positions, and one that a row does not see leaves its sums exactly as they were."""
     chunk_tokens = _CHUNK_PAGES * PAGE_TOKENS
     earliest, latest = seen_positions(rows, heads)
+    # With AVX2, XLA takes queries 16 at a time and rounds a remainder differently. A tile's 8 rows of an even group
+    # leave none, and those of a group of one are all remainder.
+    group = queries.shape[3]
+    spare = group % 2 if group > 1 else 0
+    queries = jnp.pad(queries, [(0, 0)] * 3 + [(0, spare), (0, 0)])
+    if sinks is not None:
+        sinks = jnp.pad(sinks.reshape(heads.kv, group, 1), [(0, 0), (0, spare), (0, 0)])
 
     def add_chunk(chunk: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, output = sums
@@ -53,10 +60,11 @@ def attend(
         return new_peak, total * fade + weights.sum(-1, keepdims=True), output * fade + added
 
     shape = (*queries.shape[:-1], 1)
-    peak = jnp.full(shape, _NO_SCORE) if sinks is None else jnp.broadcast_to(sinks.reshape(heads.kv, -1, 1), shape)
+    peak = jnp.full(shape, _NO_SCORE) if sinks is None else jnp.broadcast_to(sinks, shape)
     total = jnp.full(shape, 0.0 if sinks is None else 1.0)
     end = jnp.max(jnp.where(rows.count > 0, rows.start + rows.count, 0))
     first = jnp.min(jnp.where(rows.count > 0, earliest[:, 0], end)) if heads.window else 0
     sums = (peak, total, jnp.zeros_like(queries))
     _, total, output = jax.lax.fori_loop(first // chunk_tokens, -(-end // chunk_tokens), add_chunk, sums)
-    return output / jnp.maximum(total, 1.0)  # The peak's own weight is 1, so only dead rows have less.
+    output /= jnp.maximum(total, 1.0)  # The peak's own weight is 1, so only dead rows have less.
+    return output[:, :, :, :group]
