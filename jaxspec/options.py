@@ -48,7 +48,7 @@ class _ReasoningBudget(argparse.Action):
             note_ignored(namespace, option, UNSUPPORTED_REASON)
 
 
-def _reasoning_level(text: str) -> str | None:
+def reasoning_level(text: str) -> str | None:
     """llama.cpp has on and auto beside off."""
     if text.lower() not in (*REASONING_LEVELS, "on", "auto"):
         raise argparse.ArgumentTypeError(f"{text!r} is not a level. Use one of: {', '.join(REASONING_LEVELS)}.")
@@ -173,7 +173,7 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_template_arguments(parser: argparse.ArgumentParser, reasoning_help: str) -> None:
     add = parser.add_argument
-    add("--reasoning", type=_reasoning_level, metavar="LEVEL", help=f"{', '.join(REASONING_LEVELS)}: {reasoning_help}")
+    add("--reasoning", type=reasoning_level, metavar="LEVEL", help=f"{', '.join(REASONING_LEVELS)}: {reasoning_help}")
     add("--reasoning-budget", type=int, action=_ReasoningBudget, help=argparse.SUPPRESS)
     add("--chat-template-kwargs", metavar="JSON", help="variables for the chat template")
 

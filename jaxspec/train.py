@@ -4,17 +4,18 @@ import argparse
 import dataclasses
 import json
 import time
+from collections.abc import Callable
 
 from jaxspec.cli import run_as
 from jaxspec.engine.options import flag
-from jaxspec.options import add_model_arguments, model_options, named_drafts
+from jaxspec.options import add_model_arguments, model_options, named_drafts, reasoning_level
 from jaxspec.training.options import CHOICES, DEFAULT_MINUTES, TrainingOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("run")
 
-    def add(name: str, help: str, type: type = str, metavar: str = "N") -> None:
+    def add(name: str, help: str, type: Callable[[str], object] = str, metavar: str = "N") -> None:
         default = getattr(TrainingOptions, name)
         help += f" (default: {default})" * (default is not None and type is not bool)
         if type is bool:
@@ -38,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("answer_tokens", "the longest answer that the model writes", int)
     add("max_length", "tokens of the longest prompt and answer", int)
     add("temperature", "of the model's answers", float, "T")
+    add("reasoning", "default: the model's own, and off for half of the invented prompts", reasoning_level, "LEVEL")
     add("capture_only", "stop once the data is on disk", bool)
     group.add_argument(
         "--from-capture", action="extend", nargs="+", metavar="DIR", help="train on recordings, or other runs' data"

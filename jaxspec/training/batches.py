@@ -10,11 +10,13 @@ from jaxtyping import Bool, Float, Int
 
 from jaxspec.errors import InputError
 from jaxspec.training.capture import Capture, Entry
+from jaxspec.training.samples import shared_start
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 1 / 24, 32
 _SPARE_SHARE = 1 / 6
 _LENGTH_STEP = 128
-_WHOLE_ONE_IN = 16  # One sample in so many keeps the opening that all have in common, so that the head knows it.
+_COMMON_SHARE = 1 / 3  # Of the prompts. A template may have two openings: with reasoning and without.
+_WHOLE_ONE_IN = 16  # One sample in so many keeps its common opening, so that the head knows it.
 
 
 class Batch(NamedTuple):
@@ -92,11 +94,11 @@ class Data:
 
     def _cut(self, entries: Iterable[Entry], length: int) -> Iterator[list[_Piece]]:
         """A head with a window needs no text's start, so no position goes to padding, and few to the chat template."""
-        openings = {capture: _common_opening(capture) for capture in self.captures}
+        openings = {capture: _common_openings(capture) for capture in self.captures}
         sequence: list[_Piece] = []
         room = length
         for number, entry in enumerate(entries):
-            start = openings[entry.capture] if number % _WHOLE_ONE_IN else 0
+            start = openings[entry.capture][entry.prompt_hash] if number % _WHOLE_ONE_IN else 0
             while start < entry.length:
                 sequence.append(piece := _Piece(entry, start, min(entry.length - start, room)))
                 start, room = start + piece.size, room - piece.size
@@ -124,10 +126,16 @@ class Data:
         )
 
 
-def _common_opening(capture: Capture) -> int:
-    """How many tokens all of its prompts begin with."""
-    prompts = (capture.tokens(entry)[: entry.prompt_length - 1].tolist() for entry in capture.entries)
-    return sum(1 for _ in itertools.takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prompts, strict=False)))
+def _common_openings(capture: Capture) -> dict[int, int]:
+    """For each prompt's hash, how many of its first tokens many of the capture's prompts begin with."""
+    prompts = {each.prompt_hash: capture.tokens(each)[: each.prompt_length - 1].tolist() for each in capture.entries}
+    ordered, many = sorted(prompts.values()), max(2, int(len(prompts) * _COMMON_SHARE))
+    # In sorted order, what two prompts have in common is shared by all between them.
+    openings = {tuple(shared_start(first, last)) for first, last in zip(ordered, ordered[many - 1 :], strict=False)}
+    return {
+        key: max((len(shared_start(prompt, opening)) for opening in openings), default=0)
+        for key, prompt in prompts.items()
+    }
 
 
 def _groups(sequences: Iterator[list[_Piece]], size: int) -> Iterator[list[list[_Piece]]]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from jaxspec.engine.options import flag, require_range
 from jaxspec.errors import InputError
+from jaxspec.text.reply import REASONING_LEVELS
 
 DEFAULT_MINUTES = 10.0
 CHOICES = {
@@ -37,6 +38,7 @@ class TrainingOptions:
     temperature: float = 0.6
     answer_tokens: int = 160
     max_length: int = 1024
+    reasoning: str | None = None
 
     kind: str = "eagle3"
     init: Location | bool | None = None  # True stands for the last head that was trained for the model.
@@ -55,6 +57,8 @@ class TrainingOptions:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "prompts", _listed(self.prompts))
+        if self.reasoning not in (None, *REASONING_LEVELS):
+            raise InputError(f"--reasoning is {self.reasoning!r}. Use one of: {', '.join(REASONING_LEVELS)}.")
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise InputError(f"{flag(name)} is {getattr(self, name)!r}. Use one of: {', '.join(choices)}.")

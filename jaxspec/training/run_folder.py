@@ -158,7 +158,7 @@ def follow_run(folder: Path, options: TrainingOptions, settings: dict[str, Any],
 
 
 def _require_same(folder: Path, record: dict[str, Any], given: dict[str, Any]) -> None:
-    stored = {"window": None} | record["settings"]  # Version 1 had no such option.
+    stored = {"window": None, "reasoning": None} | record["settings"]  # Version 1 had no such options.
     if record["format_version"] == 1 and given["loss"] == "auto":
         given = given | {"loss": "acceptance"}  # Its default.
     if changed := [flag(name) for name in stored if stored[name] != given.get(name)]:

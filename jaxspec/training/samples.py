@@ -36,32 +36,45 @@ class Job(NamedTuple):
 Script = Generator[Job, list[int], int]
 
 
+def read_hints() -> dict[str, list[str]]:
+    return tomllib.loads(resources.files("jaxspec.training").joinpath("hints.toml").read_text("utf-8"))
+
+
+def reasoning_of(number: int, tokenizer: Tokenizer, options: TrainingOptions) -> str | None:
+    """A sample is too short to get past its reasoning, so every other one has none. The head then sees answers too."""
+    if options.reasoning is None and number % 2 and tokenizer.chat_format().switch:
+        return "off"
+    return options.reasoning
+
+
 class InventedSamples:
     count = None
 
     def __init__(self, tokenizer: Tokenizer, options: TrainingOptions, context: int) -> None:
         self._tokenizer, self._options, self.context = tokenizer, options, context
-        self._hints = tomllib.loads(resources.files("jaxspec.training").joinpath("hints.toml").read_text("utf-8"))
+        self._hints = read_hints()
         self.typical_length = min(context, _TYPICAL_PROMPT + options.answer_tokens)
 
     def script(self, number: int) -> Script:
         tokenizer, options = self._tokenizer, self._options
         random = np.random.default_rng([options.seed, number])
         opening, topic = (str(random.choice(self._hints[key])) for key in ("openings", "topics"))
+        reasoning = reasoning_of(number, tokenizer, options)
         opening = opening.format(topic) or ("" if tokenizer.has_chat_template else topic)
         # What two turns that go on differently have in common is an open turn, whatever the template.
-        start = _shared(*(self._encode(f"{opening} {word}".strip()) for word in "ab"))[: self.context // 2]
+        start = shared_start(*(self._encode(f"{opening} {word}".strip(), reasoning) for word in "ab"))
+        start = start[: self.context // 2]
         ends, room = tokenizer.control_ids | tokenizer.stop_ids, min(_INVENTED_TOKENS, self.context // 4)
         written = (yield Job(start, room, _INVENTING_TEMPERATURE, ends))[len(start) :]
         rest = b"".join(tokenizer.token_bytes(id) for id in written if id not in ends).decode(errors="ignore")
         if written[-1] not in ends and (sentences := re.match(r"(?s).*[.?!](?=\s)", rest)):
             rest = sentences[0]
-        prompt = self._encode((opening + rest).strip() or topic)[: self.context - _LEAST_ANSWER]
+        prompt = self._encode((opening + rest).strip() or topic, reasoning)[: self.context - _LEAST_ANSWER]
         yield _answering(prompt, tokenizer, options, self.context)
         return len(prompt)
 
-    def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode_chat([{"role": "user", "content": text}])
+    def _encode(self, text: str, reasoning: str | None) -> list[int]:
+        return self._tokenizer.encode_chat([{"role": "user", "content": text}], reasoning=reasoning)
 
 
 @dataclasses.dataclass
@@ -101,7 +114,7 @@ def open_samples(tokenizer: Tokenizer, options: TrainingOptions, context: int) -
         prompts = read_prompts(path, skipped)
         for prompt in prompts:
             try:
-                tokens, prompt_length = _record(prompt, tokenizer, options.keep_answers, context)
+                tokens, prompt_length = _record(prompt, tokenizer, options, context)
                 records[tokens.tobytes()] = tokens, prompt_length
             except InputError as error:
                 skipped.append((prompt.line, str(error)))
@@ -116,17 +129,17 @@ def open_samples(tokenizer: Tokenizer, options: TrainingOptions, context: int) -
     return GivenSamples([kept[index] for index in order], tokenizer, options, context)
 
 
-def _record(prompt: Prompt, tokenizer: Tokenizer, keep_answer: bool, context: int) -> tuple[np.ndarray, int]:
-    tokens = question = tokenizer.encode_chat(prompt.messages, prompt.tools)
-    if keep_answer:
+def _record(prompt: Prompt, tokenizer: Tokenizer, options: TrainingOptions, context: int) -> tuple[np.ndarray, int]:
+    tokens = question = tokenizer.encode_chat(prompt.messages, prompt.tools, options.reasoning)
+    if options.keep_answers:
         if not any(message.get("content") or message.get("tool_calls") for message in prompt.answer):
             raise InputError("It has no answer to keep.")
         tokens = tokenizer.encode_chat(
-            [*prompt.messages, *prompt.answer], prompt.tools, None, {"add_generation_prompt": False}
+            [*prompt.messages, *prompt.answer], prompt.tools, options.reasoning, {"add_generation_prompt": False}
         )
-    if len(tokens) > context - (0 if keep_answer else _LEAST_ANSWER):
+    if len(tokens) > context - (0 if options.keep_answers else _LEAST_ANSWER):
         raise InputError(f"Its {len(tokens):,} tokens are too long for --max-length, which is {context:,}.")
-    return np.array(tokens, np.int32), len(_shared(tokens, question))
+    return np.array(tokens, np.int32), len(shared_start(tokens, question))
 
 
 def _report(path: object, skipped: list[tuple[int, str]]) -> None:
@@ -141,7 +154,7 @@ def _answering(prompt: list[int], tokenizer: Tokenizer, options: TrainingOptions
     return Job(prompt, min(options.answer_tokens, context - len(prompt)), options.temperature, tokenizer.stop_ids)
 
 
-def _shared(first: Sequence[int], second: Sequence[int]) -> list[int]:
+def shared_start(first: Sequence[int], second: Sequence[int]) -> list[int]:
     return [
         token for token, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
     ]

@@ -3,9 +3,7 @@
 import dataclasses
 import math
 import statistics
-import tomllib
 from collections.abc import Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,13 +13,20 @@ from jaxspec.measuring.comparison import BASELINE, Trial, run_trials, summarise,
 from jaxspec.measuring.energy import EnergyMeter
 from jaxspec.measuring.workloads import WorkloadRequest
 from jaxspec.progress import stage
+from jaxspec.text.tokenizer import Tokenizer
 from jaxspec.training.batches import Data
 from jaxspec.training.fitting import POSITIONS
 from jaxspec.training.options import TrainingOptions
+from jaxspec.training.samples import read_hints, reasoning_of
 
 LEAST_ANSWERS, _MOST_ANSWERS = 12, 24
 _ANSWER_TOKENS = 64
 _STANDARD_ERRORS = 2.2  # Student's t for 95%, at the least number of answers.
+
+
+class _Question(NamedTuple):
+    request: WorkloadRequest
+    reasoning: str | None
 
 
 class Gain(NamedTuple):
@@ -98,20 +103,23 @@ def try_head(head: Path, model: LoadedModel, data: Data, options: TrainingOption
     for engine in engines.values():
         warm_up(engine)
     tokens = min(_ANSWER_TOKENS, options.answer_tokens, plain.max_context // 4)
-    requests = _unseen_requests(data, min(options.max_length, plain.max_context - tokens))
+    questions = _unseen_questions(data, model.tokenizer, options, min(options.max_length, plain.max_context - tokens))
     sampling, trials = {"max_tokens": tokens, "temperature": 0.0, "seed": 0}, list[Trial]()
+    meter = EnergyMeter([])
 
     with stage("Trying the head") as show:
 
-        def answer(contenders: dict[str, Engine], asked: list[WorkloadRequest]) -> None:
-            for trial in run_trials(contenders, asked, len(asked), sampling, EnergyMeter([])):
-                trials.append(trial)
-                show(len(trials) / _MOST_ANSWERS, f"{len(trials)} answers")
+        def answer(contenders: dict[str, Engine], asked: list[_Question]) -> None:
+            for level in dict.fromkeys(each.reasoning for each in asked):
+                alike = [each.request for each in asked if each.reasoning == level]
+                for trial in run_trials(contenders, alike, len(alike), sampling | {"reasoning": level}, meter):
+                    trials.append(trial)
+                    show(len(trials) / _MOST_ANSWERS, f"{len(trials)} answers")
 
-        answer(engines, requests[:LEAST_ANSWERS])
+        answer(engines, questions[:LEAST_ANSWERS])
         alone, combined = summarise(trials, "alone"), summarise(trials, "combined")
         if (gain := gain_of(_ratios(trials))) is None or gain.low <= 1 <= gain.high:
-            answer(rivals, requests[LEAST_ANSWERS:_MOST_ANSWERS])
+            answer(rivals, questions[LEAST_ANSWERS:_MOST_ANSWERS])
     return {
         "tokens_per_round": alone["tokens_per_round"],
         "speedup": combined["decode_speedup"] and combined["decode_speedup"]["median"],
@@ -127,11 +135,13 @@ def _ratios(trials: Sequence[Trial]) -> list[float]:
     return [new / usual for new, usual in rates if new and usual]
 
 
-def _unseen_requests(data: Data, longest: int) -> list[WorkloadRequest]:
+def _unseen_questions(data: Data, tokenizer: Tokenizer, options: TrainingOptions, longest: int) -> list[_Question]:
     """The user's held-out prompts, and then general questions. Invented ones would flatter the head."""
     prompts = [each.capture.prompt(each).tolist() for each in data.held_out if not each.capture.is_invented]
     # A long prompt loses its middle, and so keeps both ends of its chat template.
     own = [each if len(each) <= longest else each[: longest // 4] + each[-(3 * longest // 4) :] for each in prompts]
-    hints = tomllib.loads(resources.files("jaxspec.training").joinpath("hints.toml").read_text("utf-8"))
-    general = [[{"role": "user", "content": question}] for question in hints["questions"]]
-    return [WorkloadRequest(each) for each in own + general]
+    general = [
+        _Question(WorkloadRequest([{"role": "user", "content": text}]), reasoning_of(number, tokenizer, options))
+        for number, text in enumerate(read_hints()["questions"])
+    ]
+    return [_Question(WorkloadRequest(each), None) for each in own] + general
