@@ -12,6 +12,7 @@ from pathlib import Path
 from benchmarks import (
     cache_types,
     chat,
+    distilled,
     experts,
     first_token,
     heads,
@@ -47,6 +48,7 @@ SECTIONS = {
     "serving": serving,
     "heads": heads,
     "trained": trained,
+    "distilled": distilled,
     "recorded": recorded,
     "cache": cache_types,
     "experts": experts,

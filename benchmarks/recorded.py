@@ -14,7 +14,7 @@ from unittest import mock
 import jaxspec
 from benchmarks.common import Row, Rows, engine_settings, evenly_spaced, markdown_table
 from benchmarks.parcel_desk import CITIES, ERRANDS, OTHER_CITIES, OTHER_ERRANDS, ROLE, TOOLS
-from benchmarks.trained import DRAFTS, described, greedy_chat, tokens_per_round
+from benchmarks.trained import DRAFTS, HEAD_KINDS, described_runs, greedy_chat, tokens_per_round
 from jaxspec.measuring.comparison import BASELINE, run_trials, summarise, warm_up
 from jaxspec.measuring.energy import EnergyMeter
 from jaxspec.measuring.tables import MISSING, ranged
@@ -27,8 +27,7 @@ HEADS = {"invented": "Invented prompts", "recorded": "The recording", "continued
 
 
 def measure(arguments: argparse.Namespace, stored: Rows) -> Iterator[tuple[str, Row]]:
-    for head in arguments.head or ():
-        path, run = described(arguments, head)
+    for head, path, run in described_runs(arguments, *HEAD_KINDS):
         plain = jaxspec.load(path, BASELINE, threads=arguments.threads)
         row = stored.get(path.stem, {}) | {"minutes": run["minutes"], "settings": engine_settings(plain)}
         with tempfile.TemporaryDirectory() as scratch:

@@ -16,14 +16,14 @@ from jaxspec.measuring.workloads import WorkloadRequest
 from jaxspec.training.capture import Capture
 
 DRAFTS, PAIRS = 3, 10
+HEAD_KINDS = ("eagle3", "dspark")
 CONTENDERS = ("lookup", "head", "both")
 DEPTHS, DEEP_QUESTIONS = (500, 2000, 7000), 10
 
 
 def measure(arguments: argparse.Namespace, stored: Rows) -> Iterator[tuple[str, Row]]:
     requests, sampling = greedy_chat(arguments)
-    for head in arguments.head or ():
-        path, row = described(arguments, head)
+    for head, path, row in described_runs(arguments, *HEAD_KINDS):
         plain = jaxspec.load(path, BASELINE, threads=arguments.threads)
         row |= {"settings": engine_settings(plain)}
         if arguments.selects("chat"):
@@ -40,12 +40,14 @@ def greedy_chat(arguments: argparse.Namespace) -> tuple[list[WorkloadRequest], d
     return workloads.get("chat", workloads["conversation"]), sampling
 
 
-def described(arguments: argparse.Namespace, head: Path) -> tuple[Path, Row]:
-    """The file that a run was made for, and the run's own figures."""
-    run, capture = json.loads((head / "run.json").read_text()), Capture(head / "capture")
-    path = arguments.models / Path(capture.target.get("name")).name
-    row = {"file": path.stem, "captured_tokens": capture.token_count, "metrics": run["metrics"]}
-    return path, row | {name: run["settings"][name] for name in ("kind", "minutes")}
+def described_runs(arguments: argparse.Namespace, *kinds: str) -> Iterator[tuple[Path, Path, Row]]:
+    """Each run of these kinds: its folder, the file that it was made for, and its own figures."""
+    for folder in arguments.head or ():
+        run, capture = json.loads((folder / "run.json").read_text()), Capture(folder / "capture")
+        path = arguments.models / Path(capture.target.get("name")).name
+        row = {"file": path.stem, "captured_tokens": capture.token_count, "metrics": run["metrics"]}
+        if run["settings"]["kind"] in kinds:
+            yield folder, path, row | {name: run["settings"][name] for name in ("kind", "minutes")}
 
 
 def tokens_per_round(stats: Iterable[dict[str, Any]]) -> float:

@@ -46,9 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     group = parser.add_argument_group("head", "--draft-layers chooses the layers that it reads.")
-    add("kind", "of head")
+    add("kind", "of head; or model, which trains a small pretrained model further and suits a large target")
     group.add_argument(
-        "--init", nargs="?", const=True, metavar="HEAD", help="go on from this head; alone, from the model's last one"
+        "--init",
+        nargs="?",
+        const=True,
+        metavar="HEAD",
+        help="go on from this head or small model; alone, from the last one",
     )
     add("llama_cpp", "stay within what llama.cpp's format holds", bool)
     add("fusion_norm", "one norm over all the states that it reads, one for each, or none")
@@ -61,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("unroll", "drafts in a row that are trained (default: 2, or a block of 3 for dspark)", int)
     add("loss", "what is minimised; auto also fits the model's states while data is short")
     add("optimizer", "for the matrices")
-    add("learning_rate", "at its peak (default: by the head's width)", float, "R")
+    add("learning_rate", "at its peak (default: by the kind and the width)", float, "R")
     add("batch_tokens", "positions a step (default: by the devices)", int)
     add_model_arguments(parser)
     parser.set_defaults(model=None)

@@ -174,9 +174,9 @@ def drafter(ops: Ops, name: str) -> Case:
 
 
 def training(_: Ops, kind: str, loss: str = "acceptance") -> Case:
-    from benchmarks.gpu_compile.training import training_step
+    from benchmarks.gpu_compile.training import distilling_step, training_step
 
-    return training_step(kind, loss)
+    return distilling_step() if kind == "model" else training_step(kind, loss)
 
 
 KINDS: dict[str, Callable[..., Case]] = {

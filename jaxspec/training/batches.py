@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +11,8 @@ from jaxtyping import Bool, Float, Int
 from jaxspec.errors import InputError
 from jaxspec.training.capture import Capture, Entry
 from jaxspec.training.samples import shared_start
+
+Item = TypeVar("Item")
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 1 / 24, 32
 _SPARE_SHARE = 1 / 6
@@ -74,11 +76,11 @@ class Data:
         """Without end, from the batch numbered `first`. With `cut_at`, texts are cut into full sequences that long."""
         orders = (np.random.default_rng([seed, epoch]).permutation(len(self.training)) for epoch in itertools.count())
         entries = (self.training[index] for order in orders for index in order)
-        groups = _groups(self._cut(entries, cut_at) if cut_at else self._packed(entries), sequences)
-        return (self._batch(each, cut_at or self.length) for each in itertools.islice(groups, first, None))
+        batches = groups(self._cut(entries, cut_at) if cut_at else self._packed(entries), sequences, [])
+        return (self._batch(each, cut_at or self.length) for each in itertools.islice(batches, first, None))
 
     def held_out_batches(self, sequences: int) -> Iterator[Batch]:
-        return (self._batch(each, self.length) for each in _groups(self._packed(self.held_out), sequences))
+        return (self._batch(each, self.length) for each in groups(self._packed(self.held_out), sequences, []))
 
     def _packed(self, entries: Iterable[Entry]) -> Iterator[list[_Piece]]:
         """Every sample starts whole. The last of a sequence loses its end, or waits if only its prompt would fit."""
@@ -127,17 +129,21 @@ class Data:
 
 
 def _common_openings(capture: Capture) -> dict[int, int]:
-    """For each prompt's hash, how many of its first tokens many of the capture's prompts begin with."""
-    prompts = {each.prompt_hash: capture.tokens(each)[: each.prompt_length - 1].tolist() for each in capture.entries}
+    return common_starts(
+        {each.prompt_hash: capture.tokens(each)[: each.prompt_length - 1].tolist() for each in capture.entries}
+    )
+
+
+def common_starts(prompts: dict[int, list[int]]) -> dict[int, int]:
+    """For each prompt, how many of its first tokens many of them begin with."""
     ordered, many = sorted(prompts.values()), max(2, int(len(prompts) * _COMMON_SHARE))
     # In sorted order, what two prompts have in common is shared by all between them.
-    openings = {tuple(shared_start(first, last)) for first, last in zip(ordered, ordered[many - 1 :], strict=False)}
+    starts = {tuple(shared_start(first, last)) for first, last in zip(ordered, ordered[many - 1 :], strict=False)}
     return {
-        key: max((len(shared_start(prompt, opening)) for opening in openings), default=0)
-        for key, prompt in prompts.items()
+        key: max((len(shared_start(prompt, start)) for start in starts), default=0) for key, prompt in prompts.items()
     }
 
 
-def _groups(sequences: Iterator[list[_Piece]], size: int) -> Iterator[list[list[_Piece]]]:
-    while group := list(itertools.islice(sequences, size)):
-        yield group + [[]] * (size - len(group))
+def groups(items: Iterator[Item], size: int, padding: Item) -> Iterator[list[Item]]:
+    while group := list(itertools.islice(items, size)):
+        yield group + [padding] * (size - len(group))

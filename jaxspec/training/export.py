@@ -16,6 +16,17 @@ from jaxspec.training.student import Start, Tensors
 
 PLOT = "curves.png"
 _NAMES = {"eagle3": "An EAGLE3", "dspark": "A DSpark"}
+# A card's opening, and what it says of the files.
+_HEAD_CARD = (
+    "---\nlibrary_name: speculators\ntags: [{kind}, speculative-decoding]\n---\n\n"
+    "# {name} draft head\n\n{trained} It cannot write text by itself.\n",
+    "The head is `config.json` and `model.safetensors`. Its embedding and output rows are the model's, under the "
+    "model's licence.",
+)
+_MODEL_CARD = (
+    "---\nlibrary_name: transformers\ntags: [speculative-decoding]\n---\n\n# A distilled draft model\n\n{trained}\n",
+    "It is a small pretrained model that was trained further, and that model's licence holds for it.",
+)
 
 
 def write_head(folder: Path, kind: str, start: Start, tensors: Tensors, capture: Capture) -> None:
@@ -40,8 +51,12 @@ def write_head(folder: Path, kind: str, start: Start, tensors: Tensors, capture:
         "target_fingerprint": target.get("fingerprint"),
     }
     write_atomically(folder / "config.json", json.dumps(configuration, indent=2))
+    write_tensors(folder, tensors | frozen)
+
+
+def write_tensors(folder: Path, tensors: Tensors) -> None:
     with replacing(folder / "model.safetensors") as partial:
-        arrays = {name: np.ascontiguousarray(values) for name, values in (tensors | frozen).items()}
+        arrays = {name: np.ascontiguousarray(values) for name, values in tensors.items()}
         partial.write_bytes(safetensors.numpy.save(arrays, metadata={"format": "pt"}))
 
 
@@ -53,15 +68,16 @@ def _origin(capture: Capture) -> str:
 
 def write_card(folder: Path, kind: str, data: Data, summary: list[str]) -> None:
     source, capture = " and ".join(dict.fromkeys(map(_origin, data.captures))), data.capture
-    lines = [
-        f"---\nlibrary_name: speculators\ntags: [{kind}, speculative-decoding]\n---\n",
-        f"# {_NAMES[kind]} draft head\n",
+    trained = (
         f"Trained with jaxspec for `{Path(capture.target.get('name')).name}`, on that model's states over "
-        f"{data.token_count:,} tokens, from {source}. It cannot write text by itself.\n",
+        f"{data.token_count:,} tokens, from {source}."
+    )
+    opening, files = _MODEL_CARD if kind == "model" else _HEAD_CARD
+    lines = [
+        opening.format(kind=kind, name=_NAMES.get(kind), trained=trained),
         *(f"- {line}" for line in summary),
-        "\n```sh\njaxspec generate --model MODEL --draft ngram --draft HEAD\n```\n",
-        "The head is `config.json` and `model.safetensors`. Its embedding and output rows are the model's, under the "
-        "model's licence. `capture/` holds the training texts: leave it out when you share the head.\n",
+        "\n```sh\njaxspec generate --model MODEL --draft ngram --draft THIS_FOLDER\n```\n",
+        f"{files} `capture/` holds the training texts: leave it out when you share the folder.\n",
     ]
     if (folder / PLOT).exists():
         lines.append(f"![Loss and held-out acceptance]({PLOT})\n")

@@ -14,26 +14,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxspec.engine.placement import Placement
 from jaxspec.errors import InputError, notices
 from jaxspec.progress import stage
-from jaxspec.training.batches import Batch, Data
-from jaxspec.training.objective import count_hits, loss_of
-from jaxspec.training.options import TrainingOptions
+from jaxspec.training.course import Course
 from jaxspec.training.run_folder import Run
-from jaxspec.training.student import PLENTY_OF_TOKENS, Start, Student, Vocabulary, commonest_part
-from jaxspec.training.weight_order import as_weight_list
 
-POSITIONS = 3  # Of the held-out acceptance.
 _WARM_UP, _COOL_DOWN = 0.03, 0.7
 _EVALUATIONS = 8
 _LONGEST_INTERVAL_S = 180
-_RATES = {"muon": 4e-3, "adamw": 2e-3}  # At a width of 576.
 _DECAY = 0.05
 _BAND_ROWS = 192
 _MUON_STEPS = 5
-_FINE_TUNING_SHARE = 0.1
-
-
-def batch_tokens(options: TrainingOptions, everywhere: Placement) -> int:
-    return options.batch_tokens or everywhere.count * (512 if everywhere.device.platform == "cpu" else 4096)
 
 
 def _put(tree: Any, sharding: NamedSharding) -> Any:
@@ -76,58 +65,26 @@ def _schedule(progress: float) -> float:
     return min(0.1 + progress / _WARM_UP, 1.0, max(0.0, 1 - progress) / _COOL_DOWN + 0.01)
 
 
-def _loss_kind(run: Run, vocabulary: Vocabulary, data: Data) -> str:
-    """Only a head with the model's own output rows has outputs that can be compared with the model's states."""
-    if run.options.loss != "auto":
-        return run.options.loss
-    is_comparable = run.options.kind == "eagle3" and np.array_equal(vocabulary.student, vocabulary.teacher)
-    is_short_of_data = data.token_count < PLENTY_OF_TOKENS
-    return "states" if run.recipe.matches_states and is_comparable and is_short_of_data else "acceptance"
-
-
 class Fitter:
-    def __init__(self, run: Run, start: Start, data: Data, everywhere: Placement) -> None:
-        head, vocabulary = start.student, start.vocabulary
-        options, mesh, count = run.options, Mesh(np.array(everywhere.devices), ("data",)), everywhere.count
-        self._run, self._data, self._agreed = run, data, everywhere.agreed
+    def __init__(self, run: Run, course: Course, everywhere: Placement) -> None:
+        mesh, on_cpu = Mesh(np.array(everywhere.devices), ("data",)), everywhere.device.platform == "cpu"
+        self._run, self._course, self._agreed = run, course, everywhere.agreed
         self._everywhere, self._split = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("data"))
-        self._cut_at = data.length_for(start.window) if start.window and run.recipe.cuts_texts else 0
-        self._sequences, self._held_out_sequences = (
-            count * max(1, round(batch_tokens(options, everywhere) / length / count))
-            for length in (self._cut_at or data.length, data.length)
-        )
-        usual_rate = (
-            _RATES[options.optimizer]
-            * (576 / vocabulary.teacher.shape[1]) ** 0.5
-            * (_FINE_TUNING_SHARE if options.init else 1)
-        )
-        self._rate = options.learning_rate or usual_rate
-        self._vocabulary = self._scored = _put(vocabulary, self._everywhere)
-        if (kind := _loss_kind(run, vocabulary, data)) == "states":
-            self._scored = _put(commonest_part(vocabulary, data), self._everywhere)
-
-        weights, self._head = as_weight_list(head)
-        on_cpu = everywhere.device.platform == "cpu"
-        optimizer = _optimizer(options.optimizer, on_cpu, run.recipe.muon_steps if on_cpu else _MUON_STEPS)
-        self._state = _put((weights, optimizer.init(weights)), self._everywhere)
+        self._rate = run.options.learning_rate or course.usual_rate
+        optimizer = _optimizer(course.optimizer, on_cpu, run.recipe.muon_steps if on_cpu else _MUON_STEPS)
+        self._tables = _put(course.tables, self._everywhere)
+        self._state = _put((course.weights, optimizer.init(course.weights)), self._everywhere)
 
         @functools.partial(jax.jit, donate_argnums=0, out_shardings=self._everywhere)
-        def step(state: Any, vocabulary: Vocabulary, batch: Batch, rate: Array) -> tuple[Any, Array]:
-            def loss(weights: list[Array]) -> Array:
-                return loss_of(self._head(weights), vocabulary, batch, options.trained_drafts, kind)
-
+        def step(state: Any, tables: Any, batch: Any, rate: Array) -> tuple[Any, Array]:
             weights, moments = state
-            value, gradients = jax.value_and_grad(loss)(weights)
+            value, gradients = jax.value_and_grad(course.loss)(weights, tables, batch)
             updates, moments = optimizer.update(gradients, moments, weights)
             return ([each + rate * update for each, update in zip(weights, updates, strict=True)], moments), value
 
-        self._step = step
-        self._hits = jax.jit(
-            lambda weights, *data: count_hits(self._head(weights), data[0], data[1], POSITIONS),
-            out_shardings=self._everywhere,
-        )
+        self._step, self._hits = step, jax.jit(course.hits, out_shardings=self._everywhere)
 
-    def fit(self, deadline: float | None) -> Student:
+    def fit(self, deadline: float | None) -> list[Array]:
         """For the run's steps, or until it has spent `deadline` seconds."""
         run, options = self._run, self._run.options
         step, self._state = run.restore(self._state)
@@ -136,11 +93,11 @@ class Fitter:
         resumed_at = progress
         if step:
             notices.info("Resuming from step %d.", step)
-        batches = self._data.training_batches(self._sequences, options.seed, step, self._cut_at)
+        batches = self._course.training_batches(step)
         with stage("Fitting") as show:
             while progress < 1:
                 batch, rate = _put(next(batches), self._split), self._rate * _schedule(progress)
-                self._state, loss = self._step(self._state, self._scored, batch, np.float32(rate))
+                self._state, loss = self._step(self._state, self._tables, batch, np.float32(rate))
                 step, losses = step + 1, [*losses, self._finite(float(loss), step)]
                 if deadline is None:
                     progress = step / (options.steps or 1)
@@ -152,17 +109,17 @@ class Fitter:
                 if is_due or progress >= 1:
                     self._finite(float(sum(jnp.abs(each).max() for each in self._state[0])), step)
                     last = {"step": step, "progress": min(progress, 1.0), "loss": float(np.mean(losses)), "rate": rate}
-                    last |= {"tokens": step * batch.documents.size, "acceptance": self.acceptance()}
+                    last |= {"tokens": step * self._course.step_tokens, "acceptance": self.acceptance()}
                     run.checkpoint(last, self._state)
                     saved_at, losses = run.seconds, []
                 held_out = " ".join(f"{share:.0%}" for share in last.get("acceptance", ())) or "not yet known"
                 show(progress, f"step {step}, loss {float(loss):.3f}, held-out acceptance {held_out}")
-        return self._head([jnp.asarray(np.asarray(each)) for each in self._state[0]])
+        return [jnp.asarray(np.asarray(each)) for each in self._state[0]]
 
     def acceptance(self) -> list[float]:
         """The share of greedy drafts on held-out answers that survive each position."""
-        batches = (_put(each, self._split) for each in self._data.held_out_batches(self._held_out_sequences))
-        starts, *survivors = np.sum([self._hits(self._state[0], self._vocabulary, each) for each in batches], axis=0)
+        batches = (_put(each, self._split) for each in self._course.held_out_batches())
+        starts, *survivors = np.sum([self._hits(self._state[0], self._tables, each) for each in batches], axis=0)
         return [float(count / max(starts, 1)) for count in survivors]
 
     def _finite(self, value: float, step: int) -> float:

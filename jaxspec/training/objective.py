@@ -127,6 +127,13 @@ def count_hits(head: Student, vocabulary: Vocabulary, batch: Batch, steps: int) 
     agreed = jax.lax.map(agree, (_chunks(outputs, 2), _chunks(bias_inputs, 1), _chunks(jnp.asarray(batch.final), 1)))
     valid = _valid(batch, steps) & batch.is_answer
     hits = _joined(agreed, 2) & valid & jnp.isin(batch.next_tokens, vocabulary.ids, method="binary_search")
-    by_start = jnp.stack([jnp.roll(hits[step], -step, axis=1) for step in range(steps)])
+    return surviving_drafts(hits, valid[0])
+
+
+def surviving_drafts(
+    hits: Bool[Array, "steps sequences length"], starts: Bool[Array, "sequences length"]
+) -> Float[Array, " 1+steps"]:
+    """`hits` says for each step of a draft whether its guess at a position was right."""
+    by_start = jnp.stack([jnp.roll(each, -step, axis=1) for step, each in enumerate(hits)])
     survivors = jnp.cumprod(by_start, axis=0).sum((1, 2))
-    return jnp.concatenate([valid[0].sum()[None], survivors]).astype(jnp.float32)
+    return jnp.concatenate([starts.sum()[None], survivors]).astype(jnp.float32)

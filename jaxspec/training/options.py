@@ -10,11 +10,15 @@ from jaxspec.text.reply import REASONING_LEVELS
 
 DEFAULT_MINUTES = 10.0
 CHOICES = {
-    "kind": ("eagle3", "dspark"),
+    "kind": ("eagle3", "dspark", "model"),
     "loss": ("auto", "acceptance", "kl"),
     "optimizer": ("muon", "adamw"),
     "fusion_norm": ("whole", "each", "none"),
 }
+_FOR_HEADS = (
+    *("llama_cpp", "fusion_norm", "norm_output", "mlp_width", "draft_vocabulary", "window"),
+    *("unroll", "loss", "optimizer"),
+)
 
 Location = str | os.PathLike[str]
 
@@ -74,13 +78,17 @@ class TrainingOptions:
             require_range(name, getattr(self, name), 32, 2**20, whole=True)
         if self.window != 0:
             require_range("window", self.window, 16, 32768, whole=True)
+        for_heads = [flag(name) for name in _FOR_HEADS if getattr(self, name) != getattr(TrainingOptions, name)]
         conflicts = {
             "Both --minutes and --steps were given. Use one of them.": self.minutes and self.steps,
             "--keep-answers needs conversations. Give them with --prompts.": self.keep_answers and not self.prompts,
             "--from-capture trains on data that exists. Leave out --capture-only, --prompts and --samples.": (
                 self.from_capture and (self.capture_only or self.prompts or self.samples)
             ),
-            "--init fine-tunes EAGLE3 heads only. Leave it out, or --kind.": self.init and self.kind != "eagle3",
+            "--init cannot go on from a DSpark head. Leave it out, or --kind.": self.init and self.kind == "dspark",
+            f"--kind model takes no {', '.join(for_heads)}. Leave that out, or train a head.": (
+                self.kind == "model" and for_heads
+            ),
             "llama.cpp's format has no window for a head. Leave out --window.": self.llama_cpp and self.window,
             "llama.cpp's format has no norm for each state. Use --fusion-norm whole.": (
                 self.llama_cpp and self.fusion_norm == "each"

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxspec.checkpoints.heads.common import HeadFiles
 from jaxspec.engine.devices import all_devices, require_count
 from jaxspec.engine.draft_sources import Drafts
 from jaxspec.engine.memory import free_memory
@@ -22,11 +23,14 @@ from jaxspec.engine.placement import Placement
 from jaxspec.engine.trained_heads import fingerprint, forget_head, last_head, remember_head
 from jaxspec.errors import InputError, notices
 from jaxspec.models.modules import weight_bytes
+from jaxspec.models.target import Dimensions
 from jaxspec.training import dspark, eagle3, export
 from jaxspec.training.batches import Data, require_enough
 from jaxspec.training.capture import DESCRIPTION, Capture
 from jaxspec.training.capturing import fill_capture
-from jaxspec.training.fitting import Fitter, batch_tokens
+from jaxspec.training.course import batch_tokens, head_course
+from jaxspec.training.distilling import SmallModel
+from jaxspec.training.fitting import Fitter
 from jaxspec.training.generation import Writer
 from jaxspec.training.options import Location, TrainingOptions
 from jaxspec.training.run_folder import Run, follow_run, open_run, require_usable, stored_record
@@ -36,7 +40,7 @@ from jaxspec.training.verdict import Trained, try_head
 
 __all__ = ["Trained", "train_head"]
 
-_CAPTURING_SHARE = 0.45
+_CAPTURING_SHARES = {"eagle3": 0.45, "dspark": 0.45, "model": 0.7}  # A pretrained model needs few passes over its data.
 _TRIAL_SHARE, _LONGEST_TRIAL_S = 0.08, 300
 _EPOCHS = 3  # With --steps, so much is captured that it is seen this often.
 _WEIGHTS_SHARE = 0.8  # Of a device's free memory. The rest is for the slots.
@@ -45,7 +49,7 @@ _WEIGHTS_SHARE = 0.8  # Of a device's free memory. The rest is for the slots.
 def train_head(
     model: Location | None, out: Location, *, draft: Drafts = None, started: float | None = None, **keywords: Any
 ) -> Trained:
-    """Fits a draft head for `model` in the folder `out`. The keyword arguments mirror the flags of docs/training.md."""
+    """Fits a drafter for `model` in the folder `out`. The keyword arguments mirror the flags of docs/training.md."""
     started, folder = started or time.monotonic(), Path(os.path.abspath(os.path.expanduser(out)))
     own = {field.name for field in dataclasses.fields(TrainingOptions)}
     options = TrainingOptions(**{name: value for name, value in keywords.items() if name in own})
@@ -65,8 +69,9 @@ def train_head(
     dimensions = given[0].dimensions if given else loaded.target.dimensions  # type: ignore[union-attr]
     # A resumed run goes on from the head that was the last when it began.
     last = (begun.get("last_head") or _last_head(identity)) if options.init is True else None
-    init = eagle3.open_published(last or options.init or None, dimensions, model_options.draft_layers)  # type: ignore[arg-type]
-    taps = _choose_taps(options, init.config.layer_ids if init else model_options.draft_layers, loaded, given)
+    init = _open_init(options.kind, last or options.init or None, loaded, dimensions, model_options)  # type: ignore[arg-type]
+    wanted = init.config.layer_ids if isinstance(init, HeadFiles) else model_options.draft_layers
+    taps = _choose_taps(options, wanted, loaded, given)
     if loaded and not given:
         samples = open_samples(loaded.tokenizer, options, min(options.max_length, loaded.target.max_context))
         loaded.drafts.open_all(draft)
@@ -84,7 +89,17 @@ def train_head(
         run.save(captured=True)
         if options.capture_only:
             return Trained(folder, captures[0].token_count)
-        return _fit_and_export(run, Data(captures, taps, run.recipe.least_held_out), init, loaded, everywhere)
+        return _fit_and_try(run, Data(captures, taps, run.recipe.least_held_out), init, loaded, everywhere)
+
+
+def _open_init(
+    kind: str, place: Location | None, loaded: LoadedModel | None, target: Dimensions, options: ModelOptions
+) -> HeadFiles | SmallModel | None:
+    if kind != "model":
+        return eagle3.open_published(place, target, options.draft_layers)
+    if loaded is None:
+        raise InputError("--kind model reads the captured texts, and so needs their model's tokenizer. Give --model.")
+    return SmallModel(place, loaded)
 
 
 def _capture(
@@ -101,13 +116,12 @@ def _capture(
     writer = Writer(model, draft, taps, samples.context, options.seed)
     is_begun, origin = (folder / DESCRIPTION).exists(), {"invented": not options.prompts}
     capture = Capture(folder) if is_begun else new_capture(folder, model, taps, origin)
-    deadline = options.seconds and options.seconds * (0.98 if options.capture_only else _CAPTURING_SHARE)
+    deadline = options.seconds and options.seconds * (0.98 if options.capture_only else _CAPTURING_SHARES[options.kind])
     fill_capture(run, capture, writer, samples, _sample_count(options, everywhere), deadline)
 
 
-def _fit_and_export(run: Run, data: Data, init: Any, loaded: LoadedModel | None, everywhere: Placement) -> Trained:
-    options, target = run.options, data.capture.target
-    dtype = jnp.float32 if everywhere.device.platform == "cpu" else jnp.bfloat16
+def _fit_head(run: Run, data: Data, init: HeadFiles | None, everywhere: Placement, deadline: float | None) -> None:
+    options, dtype = run.options, jnp.float32 if everywhere.device.platform == "cpu" else jnp.bfloat16
     start = (
         dspark.start(options, run.recipe, data, dtype)
         if options.kind == "dspark"
@@ -117,15 +131,34 @@ def _fit_and_export(run: Run, data: Data, init: Any, loaded: LoadedModel | None,
         "Fitting %.1f million weights to %s tokens, with a draft vocabulary of %s.",
         *(weight_bytes(start.student) / 4e6, f"{data.token_count:,}", f"{len(start.vocabulary.ids):,}"),
     )
-    budget = options.seconds
+    course, head = head_course(run, start, data, everywhere)
+    weights = Fitter(run, course, everywhere).fit(deadline)
+    if run.is_owner:
+        export.write_head(run.folder, options.kind, start, head(weights).tensors(data), data.capture)
+
+
+def _fit_model(run: Run, data: Data, model: SmallModel, everywhere: Placement, deadline: float | None) -> None:
+    course, with_weights = model.course(run.options, data, everywhere)
+    millions = sum(each.size for each in course.weights) / 1e6
+    notices.info("Fitting %.1f million weights to %s tokens.", millions, f"{data.token_count:,}")
+    weights = Fitter(run, course, everywhere).fit(deadline)
+    if run.is_owner:
+        model.write(run.folder, with_weights(weights), data.capture.target.get("fingerprint"))
+
+
+def _fit_and_try(
+    run: Run, data: Data, init: HeadFiles | SmallModel | None, loaded: LoadedModel | None, everywhere: Placement
+) -> Trained:
+    options, target, budget = run.options, data.capture.target, run.options.seconds
     deadline = budget - min(_TRIAL_SHARE * budget, _LONGEST_TRIAL_S) if budget and loaded else budget
-    head = Fitter(run, start, data, everywhere).fit(deadline)
+    if isinstance(init, SmallModel):
+        _fit_model(run, data, init, everywhere, deadline)
+    else:
+        _fit_head(run, data, init, everywhere, deadline)
     result = Trained(run.folder, data.token_count, run.metrics[-1]["acceptance"])
     if not run.is_owner:
         return result
-    export.write_head(run.folder, options.kind, start, head.tensors(data), data.capture)
     export.write_plot(run.folder, run.metrics)
-    del head, start
 
     name = loaded.source.checkpoint.name if loaded else target.get("name")
     packing = ["--quantize", loaded.options.quantize] if loaded and loaded.source.quantize else []

@@ -15,7 +15,7 @@ from jaxspec.measuring.workloads import WorkloadRequest
 from jaxspec.progress import stage
 from jaxspec.text.tokenizer import Tokenizer
 from jaxspec.training.batches import Data
-from jaxspec.training.fitting import POSITIONS
+from jaxspec.training.course import POSITIONS
 from jaxspec.training.options import TrainingOptions
 from jaxspec.training.samples import read_hints, reasoning_of
 
@@ -62,9 +62,7 @@ class Trained:
     def figures(self) -> list[str]:
         lines = [f"Held-out acceptance by position: {', '.join(f'{share:.0%}' for share in self.acceptance or ())}."]
         if self.tokens_per_round:
-            lines.append(
-                f"The head alone wins {self.tokens_per_round:.2f} tokens a round at {POSITIONS} drafts, greedy."
-            )
+            lines.append(f"Alone it wins {self.tokens_per_round:.2f} tokens a round at {POSITIONS} drafts, greedy.")
         if self.gain and self.baseline:
             others = " and ".join(Path(name).name for name in self.baseline.split("+"))
             lines.append(

@@ -131,7 +131,7 @@ def test_drafter(name, card):
 
 
 @slow
-@pytest.mark.parametrize(("kind", "card"), in_turn(["eagle3", "dspark", "eagle3:states"]))
+@pytest.mark.parametrize(("kind", "card"), in_turn(["eagle3", "dspark", "eagle3:states", "model"]))
 def test_the_trainers_step_fits_a_card(kind, card):
     [counts] = compiled(card, f"training:{kind}")
     assert counts["most_shared_bytes"] <= BLOCK_SHARED_BYTES[card]

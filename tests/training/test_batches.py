@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 
-from jaxspec.training.batches import Data
+from jaxspec.training.batches import Data, common_starts
 from jaxspec.training.capture import Capture, Sample
 
 OPENING = [1, 2, 3]
@@ -33,3 +33,9 @@ def test_cut_texts_fill_every_position_and_lose_only_their_common_opening(tmp_pa
     assert np.array_equal(is_answer, np.isin(tokens, np.concatenate([text[4:] for text in texts])))
     assert np.array_equal(np.diff(documents) == 0, has_next[:, :-1])
     np.testing.assert_equal(next(data.training_batches(2, 0, 7, cut_at=8)), batches[7])
+
+
+def test_two_openings_are_both_common_and_a_few_prompts_that_go_on_alike_are_not():
+    prompts = {number: [1, 2, 3, 100 + number // 2, number] for number in range(6)}
+    prompts |= {number: [1, 4, number] for number in range(6, 11)} | {11: [5]}
+    assert list(common_starts(prompts).values()) == [3] * 6 + [2] * 5 + [0]

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 import jaxspec
 from jaxspec.converting.conversion import convert
 from jaxspec.engine.trained_heads import remember_head
-from jaxspec.training import export, fitting
+from jaxspec.training import export, trainer
 from jaxspec.training.batches import Data
 from jaxspec.training.capture import Capture
 from jaxspec.training.objective import teacher_logits
@@ -52,13 +52,14 @@ def test_the_teacher_has_the_models_capped_or_scaled_logits(family, tmp_path):
 @pytest.fixture(scope="module", params=["eagle3", "dspark"])
 def fitted(request, capture, tmp_path_factory):
     """The kind, the result, and the trainer's own module with its vocabulary."""
-    folder, kept, fit = tmp_path_factory.mktemp(request.param), [], fitting.Fitter.fit
+    folder, kept, course_of = tmp_path_factory.mktemp(request.param), [], trainer.head_course
+
+    def keeping(run, start, *others):
+        course, head = course_of(run, start, *others)
+        return course, lambda weights: kept.extend([head(weights), start.vocabulary]) or kept[0]
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            fitting.Fitter,
-            "fit",
-            lambda self, deadline: kept.extend([fit(self, deadline), self._vocabulary]) or kept[0],
-        )
+        patch.setattr(trainer, "head_course", keeping)
         trained = jaxspec.train_head(None, folder, from_capture=capture, kind=request.param, **FITTING | {"steps": 120})
     return request.param, trained, *kept
 

@@ -1,0 +1,79 @@
+"""What the fitter is given, whatever is being fitted; and that for a head."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from jaxspec.engine.placement import Placement
+from jaxspec.training.batches import Data
+from jaxspec.training.objective import count_hits, loss_of
+from jaxspec.training.options import TrainingOptions
+from jaxspec.training.run_folder import Run
+from jaxspec.training.student import PLENTY_OF_TOKENS, Start, Student, Vocabulary, commonest_part
+from jaxspec.training.weight_order import as_weight_list
+
+POSITIONS = 3  # Of the held-out acceptance.
+_RATES = {"muon": 4e-3, "adamw": 2e-3}  # At a width of 576.
+_FINE_TUNING_SHARE = 0.1
+
+
+class Course(NamedTuple):
+    """`loss` and `hits` take the weights, the tables and a batch."""
+
+    weights: list[Array]
+    tables: Any  # Arrays that are not trained.
+    loss: Callable[[list[Array], Any, Any], Array]
+    hits: Callable[[list[Array], Any, Any], Array]  # As `surviving_drafts` counts them.
+    training_batches: Callable[[int], Iterator[Any]]  # From this step on, without end.
+    held_out_batches: Callable[[], Iterator[Any]]
+    step_tokens: int
+    optimizer: str
+    usual_rate: float
+
+
+def batch_tokens(options: TrainingOptions, everywhere: Placement) -> int:
+    return options.batch_tokens or everywhere.count * (512 if everywhere.device.platform == "cpu" else 4096)
+
+
+def batch_sequences(options: TrainingOptions, everywhere: Placement, length: int) -> int:
+    """Each device gets as many."""
+    return everywhere.count * max(1, round(batch_tokens(options, everywhere) / length / everywhere.count))
+
+
+def head_course(
+    run: Run, start: Start, data: Data, everywhere: Placement
+) -> tuple[Course, Callable[[list[Array]], Student]]:
+    """The course, and a function that makes the head from its weights."""
+    options, vocabulary = run.options, start.vocabulary
+    cut_at = data.length_for(start.window) if start.window and run.recipe.cuts_texts else 0
+    sequences = batch_sequences(options, everywhere, cut_at or data.length)
+    kind, (weights, head) = _loss_kind(run, vocabulary, data), as_weight_list(start.student)
+    scored = commonest_part(vocabulary, data) if kind == "states" else None
+    rate = _RATES[options.optimizer] * (576 / vocabulary.teacher.shape[1]) ** 0.5
+
+    def loss(weights: list[Array], tables: Any, batch: Any) -> Array:
+        return loss_of(head(weights), tables["scored"] or tables["whole"], batch, options.trained_drafts, kind)
+
+    course = Course(
+        weights,
+        {"whole": vocabulary, "scored": scored},
+        loss,
+        hits=lambda weights, tables, batch: count_hits(head(weights), tables["whole"], batch, POSITIONS),
+        training_batches=lambda first: data.training_batches(sequences, options.seed, first, cut_at),
+        held_out_batches=lambda: data.held_out_batches(batch_sequences(options, everywhere, data.length)),
+        step_tokens=sequences * (cut_at or data.length),
+        optimizer=options.optimizer,
+        usual_rate=rate * (_FINE_TUNING_SHARE if options.init else 1),
+    )
+    return course, head
+
+
+def _loss_kind(run: Run, vocabulary: Vocabulary, data: Data) -> str:
+    """Only a head with the model's own output rows has outputs that can be compared with the model's states."""
+    if run.options.loss != "auto":
+        return run.options.loss
+    is_comparable = run.options.kind == "eagle3" and np.array_equal(vocabulary.student, vocabulary.teacher)
+    is_short_of_data = data.token_count < PLENTY_OF_TOKENS
+    return "states" if run.recipe.matches_states and is_comparable and is_short_of_data else "acceptance"

@@ -1,0 +1,113 @@
+"""A small pretrained model as the student. It reads no states, so it drafts as any small model does."""
+
+import json
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+from jaxtyping import Array, Float
+
+from jaxspec.checkpoints import is_head, open_checkpoint
+from jaxspec.checkpoints.floats import float_module
+from jaxspec.checkpoints.loading import load_target
+from jaxspec.engine.draft_choice import GENERAL_DRAFTER
+from jaxspec.engine.model import LoadedModel
+from jaxspec.engine.placement import Placement
+from jaxspec.engine.translations import tables_between
+from jaxspec.errors import InputError
+from jaxspec.models.modules import assign_arrays, flatten, named_arrays
+from jaxspec.models.target import Target
+from jaxspec.storage import replacing, write_atomically
+from jaxspec.text.tokenizer import load_tokenizer
+from jaxspec.training import export
+from jaxspec.training.batches import Data
+from jaxspec.training.course import POSITIONS, Course, batch_sequences
+from jaxspec.training.lessons import Lesson, Lessons
+from jaxspec.training.objective import surviving_drafts
+from jaxspec.training.options import Location, TrainingOptions
+from jaxspec.training.student import tensors_of
+
+_RATE = 1e-4
+_TABLES = ("model.embed_tokens.weight", "lm_head.weight")
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "generation_config.json"),
+    *("chat_template.jinja", "chat_template.json"),
+)
+
+
+class SmallModel:
+    def __init__(self, place: Location | None, target: LoadedModel) -> None:
+        """Checks that it can learn from this target, and reads no weights."""
+        self._checkpoint = checkpoint = open_checkpoint(place or GENERAL_DRAFTER)
+        if is_head(checkpoint) or checkpoint.format == "gguf" or checkpoint.config.get("model_type") != "llama":
+            raise InputError(
+                f"--kind model starts from a Llama in safetensors, and {checkpoint.name} is none. "
+                f"Name another after --init, or leave that flag out to start from {GENERAL_DRAFTER}."
+            )
+        self._target, self._tokenizer, self._unread = target, load_tokenizer(checkpoint), load_target(checkpoint)
+        if not (self._tokenizer.reads_text and target.tokenizer.reads_text):
+            raise InputError("--kind model needs a tokenizer for both models. Add the missing one, or train a head.")
+        sizes = target.target.vocabulary_size, self._unread.module.vocabulary_size
+        self._spelling = tables_between(target.tokenizer, sizes[0], self._tokenizer, sizes[1], checkpoint.name).pieces
+
+    def course(
+        self, options: TrainingOptions, data: Data, everywhere: Placement
+    ) -> tuple[Course, Callable[[list[Array]], Target]]:
+        """The course, and a function that makes the model from its weights.
+
+        The embedding and the output layer stay as they are, so that the tokens which the data lacks keep their place.
+        """
+        model = float_module(self._unread)
+        arrays, (leaves, with_leaves) = named_arrays(model), flatten(model)
+        frozen = {name: arrays.pop(name) for name in _TABLES if name in arrays}
+        names = sorted(arrays)
+        lessons = Lessons(data, self._target.tokenizer, self._tokenizer, self._spelling[:, 0], model.max_context)
+        sequences = batch_sequences(options, everywhere, lessons.length)
+
+        def with_weights(weights: Sequence[Array], tables: dict[str, Array] = frozen) -> Target:
+            copy = with_leaves(leaves)
+            assign_arrays(copy, (dict(zip(names, weights, strict=True)) | tables).__getitem__)
+            return copy
+
+        course = Course(
+            [arrays[name] for name in names],
+            frozen,
+            loss=lambda weights, tables, batch: cross_entropy(with_weights(weights, tables)(batch.pieces), batch),
+            hits=lambda weights, tables, batch: _count_hits(with_weights(weights, tables)(batch.pieces), batch),
+            training_batches=lambda first: lessons.training_batches(sequences, options.seed, first),
+            held_out_batches=lambda: lessons.held_out_batches(sequences),
+            step_tokens=sequences * lessons.length,
+            optimizer="adamw",  # Muon's update of so many matrices would cost over half as much as their gradient.
+            usual_rate=_RATE,
+        )
+        return course, with_weights
+
+    def write(self, folder: Path, trained: Target, target_fingerprint: str) -> None:
+        """As transformers saves a model."""
+        assert self._checkpoint.folder
+        for source in (self._checkpoint.folder / name for name in _TOKENIZER_FILES):
+            if source.is_file():
+                with replacing(folder / source.name) as partial:
+                    shutil.copyfile(source, partial)
+        outdated = ("quantization_config", "quantization", "torch_dtype")
+        configuration: dict[str, Any] = {k: v for k, v in self._checkpoint.config.items() if k not in outdated}
+        configuration |= {"dtype": "bfloat16", "target_fingerprint": target_fingerprint}
+        write_atomically(folder / "config.json", json.dumps(configuration, indent=2))
+        tensors = {name: each.astype(ml_dtypes.bfloat16) for name, each in tensors_of(trained).items()}
+        export.write_tensors(folder, tensors)
+
+
+def cross_entropy(logits: Float[Array, "sequences length pieces"], batch: Lesson) -> Float[Array, ""]:
+    surprises = jax.nn.logsumexp(logits, -1, keepdims=True) - jnp.take_along_axis(logits, batch.choices, -1)
+    return jnp.sum(batch.shares * surprises) / jnp.maximum(batch.shares.sum(), 1)
+
+
+def _count_hits(logits: Array, batch: Lesson) -> Array:
+    """Counted in the drafter's pieces."""
+    is_answer = jnp.any(batch.shares > 0, axis=-1)
+    hits = (logits.argmax(-1) == batch.choices[..., 0]) & is_answer
+    return surviving_drafts(jnp.stack([hits] * POSITIONS), is_answer)
