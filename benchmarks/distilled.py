@@ -8,9 +8,9 @@ import jaxspec
 from benchmarks.common import Row, Rows, engine_settings, evenly_spaced, markdown_table, ratio_cell
 from benchmarks.trained import DRAFTS, PAIRS, described_runs, greedy_chat, tokens_per_round
 from jaxspec.engine.draft_choice import GENERAL_DRAFTER
-from jaxspec.measuring.comparison import BASELINE, run_trials, summarise, time_request, warm_up
+from jaxspec.measuring.comparison import BASELINE, run_trials, summarise, warm_up
 from jaxspec.measuring.energy import EnergyMeter
-from jaxspec.measuring.tables import ranged
+from jaxspec.measuring.tables import MISSING, ranged
 from jaxspec.measuring.workloads import WorkloadRequest
 
 DRAFTERS = ("untrained", "distilled")
@@ -18,25 +18,30 @@ DRAFTERS = ("untrained", "distilled")
 
 def measure(arguments: argparse.Namespace, stored: Rows) -> Iterator[tuple[str, Row]]:
     requests, sampling = greedy_chat(arguments)
-    sampling |= {"reasoning": "off"}
+    few, unreasoned = evenly_spaced(requests, PAIRS), sampling | {"reasoning": "off"}
     for folder, path, row in described_runs(arguments, "model"):
         plain = jaxspec.load(path, BASELINE, threads=arguments.threads)
         drafters = dict(zip(DRAFTERS, (GENERAL_DRAFTER, str(folder)), strict=True))
         row |= {"settings": engine_settings(plain)}
-        row |= timed(plain, drafters, evenly_spaced(requests, PAIRS), sampling)
-        row |= counted(plain, drafters, evenly_spaced(requests, arguments.prompts), sampling)
-        yield f"{row['file']}, {row['minutes']:g} minutes", row
+        if arguments.selects("chat"):
+            asked = evenly_spaced(requests, arguments.prompts)
+            row |= timed(plain, drafters, few, unreasoned)
+            row |= {"prompts": len(asked), "tokens_per_round": counted(plain, drafters, asked, unreasoned)}
+        if arguments.selects("reasoning"):
+            row |= {"reasoning_tokens_per_round": counted(plain, drafters, few, sampling)}
+        key = f"{row['file']}, {row['minutes']:g} minutes"
+        yield key, stored.get(key, {}) | row
 
 
 def counted(
     plain: jaxspec.Engine, drafters: dict[str, str], requests: list[WorkloadRequest], sampling: dict[str, Any]
-) -> Row:
+) -> dict[str, float]:
+    """Each drafter's tokens a round."""
     per_round = {}
     for name, drafter in drafters.items():
         alone = plain.with_draft(drafter, DRAFTS)
-        runs = (time_request(alone, each, sampling, EnergyMeter([])) for each in requests)
-        per_round[name] = tokens_per_round(run["stats"] for run in runs)
-    return {"prompts": len(requests), "tokens_per_round": per_round}
+        per_round[name] = tokens_per_round(vars(alone.generate(each.messages, **sampling).stats) for each in requests)
+    return per_round
 
 
 def timed(
@@ -55,16 +60,21 @@ def timed(
 
 def tables(rows: Rows) -> str:
     header = ["Model", "Minutes", "Captured tokens", f"Tokens a round: {', '.join(DRAFTERS)}"]
-    header += [*(f"Speed-up, {name}" for name in DRAFTERS), "Distilled over untrained"]
+    header += ["The same, reasoning", *(f"Speed-up, {name}" for name in DRAFTERS), "Distilled over untrained"]
     lines = (
         [
             row["file"],
             f"{row['minutes']:g}",
             f"{row['captured_tokens']:,}",
-            ", ".join(f"{row['tokens_per_round'][name]:.2f}" for name in DRAFTERS),
+            *(pair_cell(row.get(key)) for key in ("tokens_per_round", "reasoning_tokens_per_round")),
             *(ranged(row["summary"][name]["decode_speedup"]) for name in DRAFTERS),
             ratio_cell(row["gains"]),
         ]
         for row in rows.values()
+        if "summary" in row
     )
     return markdown_table(header, lines)
+
+
+def pair_cell(per_round: dict[str, float] | None) -> str:
+    return ", ".join(f"{per_round[name]:.2f}" for name in DRAFTERS) if per_round else MISSING
