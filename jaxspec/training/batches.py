@@ -74,8 +74,7 @@ class Data:
 
     def training_batches(self, sequences: int, seed: int, first: int, cut_at: int = 0) -> Iterator[Batch]:
         """Without end, from the batch numbered `first`. With `cut_at`, texts are cut into full sequences that long."""
-        orders = (np.random.default_rng([seed, epoch]).permutation(len(self.training)) for epoch in itertools.count())
-        entries = (self.training[index] for order in orders for index in order)
+        entries = shuffled_epochs(self.training, seed)
         batches = groups(self._cut(entries, cut_at) if cut_at else self._packed(entries), sequences, [])
         return (self._batch(each, cut_at or self.length) for each in itertools.islice(batches, first, None))
 
@@ -142,6 +141,12 @@ def common_starts(prompts: dict[int, list[int]]) -> dict[int, int]:
     return {
         key: max((len(shared_start(prompt, start)) for start in starts), default=0) for key, prompt in prompts.items()
     }
+
+
+def shuffled_epochs(items: Sequence[Item], seed: int) -> Iterator[Item]:
+    """Without end, and in another order each time."""
+    for epoch in itertools.count():
+        yield from (items[index] for index in np.random.default_rng([seed, epoch]).permutation(len(items)))
 
 
 def groups(items: Iterator[Item], size: int, padding: Item) -> Iterator[list[Item]]:

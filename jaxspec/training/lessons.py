@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxspec.text.tokenizer import Tokenizer
-from jaxspec.training.batches import Data, common_starts, groups
+from jaxspec.training.batches import Data, common_starts, groups, shuffled_epochs
 from jaxspec.training.capture import Capture, Entry
 
 _CHOICES = 16  # Of the target's tokens at a position. They hold nearly all of its probability.
@@ -60,8 +60,7 @@ class Lessons:
 
     def training_batches(self, sequences: int, seed: int, first: int) -> Iterator[Lesson]:
         """Without end, from the batch numbered `first`."""
-        orders = (np.random.default_rng([seed, epoch]).permutation(len(self._training)) for epoch in itertools.count())
-        texts = (self._training[index] for order in orders for index in order)
+        texts = shuffled_epochs(self._training, seed)
         return map(self._batch, itertools.islice(groups(texts, sequences, None), first, None))
 
     def held_out_batches(self, sequences: int) -> Iterator[Lesson]:
