@@ -84,7 +84,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(dataclasses.asdict(result) | {"wins": result.wins}, default=str))
     elif arguments.process_id:
-        print(f"Process 0 writes the head to {result.path}")
+        print(f"Process 0 writes the drafter to {result.path}")
     elif result.command is None:
         print(f"Captured {result.captured_tokens:,} tokens. Train on them with --from-capture {result.path}")
     else:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from jaxspec.text.tokenizer import Tokenizer
 from jaxspec.training.batches import Data, common_starts, groups, shuffled_epochs
 from jaxspec.training.capture import Capture, Entry
+from jaxspec.training.objective import capped
 
 _CHOICES = 16  # Of the target's tokens at a position. They hold nearly all of its probability.
 _EVALUATED = 12  # Held-out texts. Each costs a third of a trained one, at every checkpoint.
@@ -121,8 +122,7 @@ class Lessons:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _probabilities(final: Array, output: Array, cap: float | None) -> Array:
-    logits = final @ output.T
-    return jax.nn.softmax(cap * jnp.tanh(logits / cap) if cap else logits)
+    return jax.nn.softmax(capped(final @ output.T, cap))
 
 
 def _starts(spellings: list[bytes]) -> list[int]:

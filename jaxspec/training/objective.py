@@ -75,7 +75,10 @@ def state_distance(
 def teacher_logits(
     ops: TrainingOps, vocabulary: Vocabulary, final: Float[Array, "sequences length width"]
 ) -> Float[Array, "sequences length rows"]:
-    logits, cap = ops.product("btw,vw->btv", final, vocabulary.teacher), vocabulary.logit_cap
+    return capped(ops.product("btw,vw->btv", final, vocabulary.teacher), vocabulary.logit_cap)
+
+
+def capped(logits: Float[Array, "*shape"], cap: float | None) -> Float[Array, "*shape"]:
     return logits if cap is None else cap * jnp.tanh(logits / cap)
 
 

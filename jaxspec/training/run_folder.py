@@ -165,5 +165,5 @@ def _require_same(folder: Path, record: dict[str, Any], given: dict[str, Any]) -
         raise InputError(
             f"{folder} holds a run that differs in {', '.join(changed)}. To resume it, repeat its command; "
             f"{_RECORD} has its settings. For another run give a new --out, with --from-capture {folder} to reuse "
-            "its data or --init to go on from its head."
+            "its data or --init to go on from its drafter."
         )

@@ -1,4 +1,4 @@
-"""Tries a new head in the engine, against what `--draft auto` would use without it."""
+"""Tries a new drafter in the engine, against what `--draft auto` would use without it."""
 
 import dataclasses
 import math
@@ -105,7 +105,7 @@ def try_head(head: Path, model: LoadedModel, data: Data, options: TrainingOption
     sampling, trials = {"max_tokens": tokens, "temperature": 0.0, "seed": 0}, list[Trial]()
     meter = EnergyMeter([])
 
-    with stage("Trying the head") as show:
+    with stage("Trying the drafter") as show:
 
         def answer(contenders: dict[str, Engine], asked: list[_Question]) -> None:
             for level in dict.fromkeys(each.reasoning for each in asked):
