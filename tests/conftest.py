@@ -53,7 +53,8 @@ def pytest_collection_modifyitems(config, items):
         slow = [item for item in items if pattern.fullmatch(item.nodeid)]
         for item in slow:
             item.add_marker(pytest.mark.oracle)
-        if not slow and config.args == config.getini("testpaths"):
+        needs_instruction_set = "[native-avx" in line  # This processor may lack it, and then has no such case.
+        if not slow and not needs_instruction_set and config.args == config.getini("testpaths"):
             warnings.warn(f"slow_cases.txt names no test in: {line}", stacklevel=1)
 
 
