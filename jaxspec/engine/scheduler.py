@@ -75,7 +75,7 @@ class Scheduler:
         if guided:
             wanted += [programs.propose(widths[0]), programs.verify(widths[0])]
         if logprobs:
-            wanted.append(programs.round_with_logits(widths[0]))
+            wanted += map(programs.round_with_logits, lengths)
         if prompt_logprobs:
             wanted.append(programs.prefill_with_logits(session.scored_chunk))
         if programs.snapshot_shapes:

@@ -153,6 +153,15 @@ def test_nothing_compiles_after_warm_up(plain, small_model):
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
+def test_a_long_answer_with_logprobs_and_no_drafts_needs_no_further_program(plain):
+    engine = plain.with_draft("ngram")
+    engine.warm_up(guided=True)
+    programs = engine._take_session().programs
+    warmed = set(programs.compiling)
+    engine.generate(PROMPT, max_tokens=100, ignore_eos=True, logprobs=1, max_draft_tokens=0)
+    assert set(programs.compiling) == warmed
+
+
 @pytest.mark.parametrize("backend", ["native", "xla"])
 def test_compiled_steps_update_the_caches_in_place(tiny_model, small_model, backend):
     engine = jaxspec.load(tiny_model, ["ngram", small_model], draft_tokens=4, backend=backend)
