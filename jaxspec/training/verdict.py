@@ -112,7 +112,7 @@ def try_head(head: Path, model: LoadedModel, data: Data, options: TrainingOption
                 alike = [each.request for each in asked if each.reasoning == level]
                 for trial in run_trials(contenders, alike, len(alike), sampling | {"reasoning": level}, meter):
                     trials.append(trial)
-                    show(len(trials) / _MOST_ANSWERS, f"{len(trials)} answers")
+                    show(len(trials) / _MOST_ANSWERS, f"answer {len(trials)}")
 
         answer(engines, questions[:LEAST_ANSWERS])
         alone, combined = summarise(trials, "alone"), summarise(trials, "combined")
