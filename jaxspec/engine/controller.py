@@ -236,7 +236,8 @@ class Controller:
 
     def _costly_plan(self, index: int, answer: _AnswerState, k: int, rate: float, sharing: int) -> Plan:
         pairing, unit = answer.pairings[index], self.tracker.costs.drafters[index]
-        if pairing.hopeless_plan and self._calls % _RESTING_CALLS:  # Planning takes a share of a small model's time.
+        # Planning takes a share of a small model's time. A plan fits only the width that it was made for.
+        if pairing.hopeless_plan and len(pairing.hopeless_plan.prices) == k and self._calls % _RESTING_CALLS:
             return pairing.hopeless_plan
         acceptance, verifying = pairing.acceptance, rate * self._rows(answer, k)
         company = 1 + (sharing - 1) * 0.5 ** np.arange(k)  # Fewer answers go on to each later token.

@@ -138,6 +138,18 @@ def test_both_drafters_together_are_as_fast_as_either(machine):
     assert machine().speedup(lookup, 0.65, tokens=900) > max(alone) > 1.3
 
 
+@pytest.mark.parametrize("costly", [0.0, 0.7])
+def test_a_round_widens_for_runs_whether_or_not_a_drafter_rests(machine, monkeypatch, costly):
+    """An accelerator has rounds of two widths, and a resting drafter's terms must fit each."""
+    monkeypatch.setattr("jaxspec.engine.engine.round_widths", lambda *_: [3, 16])
+    imagined = machine(costs(row=0.02))
+    imagined.engine._scheduler.session.programs.round(16).compiled()
+    lookup = np.where(np.arange(CONTEXT) % 100 < 60, 1.0, np.nan)
+    assert imagined.speedup(lookup, costly) > 1.3
+    rounds, _, _, wide_rounds, *_ = sum(imagined.work)
+    assert 0 < wide_rounds < rounds
+
+
 def test_a_long_prompt_is_read_only_if_the_answer_can_repay_it(machine):
     imagined, prompt = machine(), list(range(3, 303)) * 2
     assert imagined.speedup(costly=0.7, tokens=16, prompt=prompt) > 0.97
