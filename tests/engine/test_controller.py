@@ -150,6 +150,26 @@ def test_a_round_widens_for_runs_whether_or_not_a_drafter_rests(machine, monkeyp
     assert 0 < wide_rounds < rounds
 
 
+def test_a_batch_keeps_its_texts_on_an_accelerators_schedule(machine, plain, monkeypatch):
+    """Rounds change their width and run ahead, while answers of random lengths and limits come and go."""
+    monkeypatch.setattr("jaxspec.engine.engine.round_widths", lambda *_: [3, 16])
+    imagined, random = machine(costs(row=0.02), parallel=3), np.random.default_rng(0)
+    session = imagined.engine._take_session()
+    session.runs_ahead = True
+    session.programs.round(16).compiled()
+    expected = plain.generate(PROMPT, **SAMPLED, max_tokens=300).token_ids
+    for _ in range(8):
+        lookup = np.repeat(random.choice([1.0, 0.5, np.nan], CONTEXT // 32), 32)
+        imagined.script(PROMPT + expected, lookup, random.choice([0.0, 0.6, 1.0]))
+        lengths, limits = random.integers(1, 300, 6).tolist(), random.choice([0, 2, 9, 64], 6).tolist()
+        requests = [Request(**SAMPLED, max_tokens=n, max_draft_tokens=k) for n, k in zip(lengths, limits, strict=True)]
+        answers = [answer for request in requests for answer in imagined.engine.prepare(PROMPT, request)]
+        texts = [chunk.result.token_ids for chunk in imagined.engine.run(answers) if chunk.result]
+        assert texts == [expected[:length] for length in lengths]
+    rounds, _, _, wide_rounds, *_ = sum(imagined.work)
+    assert 0 < wide_rounds < rounds
+
+
 def test_a_long_prompt_is_read_only_if_the_answer_can_repay_it(machine):
     imagined, prompt = machine(), list(range(3, 303)) * 2
     assert imagined.speedup(costly=0.7, tokens=16, prompt=prompt) > 0.97
