@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxspec.training.batches import Batch
 from jaxspec.training.ops import TrainingOps
@@ -78,7 +78,7 @@ def teacher_logits(
     return capped(ops.product("btw,vw->btv", final, vocabulary.teacher), vocabulary.logit_cap)
 
 
-def capped(logits: Float[Array, "*shape"], cap: ArrayLike | None) -> Float[Array, "*shape"]:
+def capped(logits: Float[Array, "*shape"], cap: Array | float | None) -> Float[Array, "*shape"]:
     return logits if cap is None else cap * jnp.tanh(logits / cap)
 
 
