@@ -34,6 +34,7 @@ WIDE_PARTS = {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 2
 WIDE_PARTS |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "hidden_size_per_layer_input": 64}
 LONG_ROPE = FAMILIES["phi3"]["rope_parameters"]
 WIDE_FAMILIES = {
+    "lfm2": {"block_multiple_of": 256},
     "glm4_moe_lite": {"num_key_value_heads": 4, "q_lora_rank": 256, "kv_lora_rank": 256}
     | {"qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 64},
     "phi3": {"rope_parameters": LONG_ROPE | {key: 4 * LONG_ROPE[key] for key in ("short_factor", "long_factor")}},
