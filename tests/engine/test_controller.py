@@ -146,8 +146,8 @@ def test_a_round_widens_for_runs_whether_or_not_a_drafter_rests(machine, monkeyp
     imagined.engine._scheduler.session.programs.round(16).compiled()
     lookup = np.where(np.arange(CONTEXT) % 100 < 60, 1.0, np.nan)
     assert imagined.speedup(lookup, costly) > 1.3
-    rounds, _, _, wide_rounds, *_ = sum(imagined.work)
-    assert 0 < wide_rounds < rounds
+    work = Costs.of(sum(imagined.work)).target
+    assert 0 < work.wide_rounds < work.passes
 
 
 def test_a_batch_keeps_its_texts_on_an_accelerators_schedule(machine, plain, monkeypatch):
@@ -166,8 +166,8 @@ def test_a_batch_keeps_its_texts_on_an_accelerators_schedule(machine, plain, mon
         answers = [answer for request in requests for answer in imagined.engine.prepare(PROMPT, request)]
         texts = [chunk.result.token_ids for chunk in imagined.engine.run(answers) if chunk.result]
         assert texts == [expected[:length] for length in lengths]
-    rounds, _, _, wide_rounds, *_ = sum(imagined.work)
-    assert 0 < wide_rounds < rounds
+    work = Costs.of(sum(imagined.work)).target
+    assert 0 < work.wide_rounds < work.passes
 
 
 def test_a_long_prompt_is_read_only_if_the_answer_can_repay_it(machine):
