@@ -80,7 +80,9 @@ class Follower(Drafter, Layer):
         state = state._replace(position=position)
         state = self.catch_up(target, state, texts, rows.slot, jnp.where(is_full, rows.start, 0))
         taps = jnp.concatenate(seen.taps, axis=1).reshape(*rows.live.shape, -1)
-        places = jnp.where(rows.live, rows.positions % _BACKLOG, _BACKLOG)
+        # Every live row waits. Asking makes XLA write after the loop above has read, and not copy the old taps for it.
+        waits = rows.live & (rows.positions >= state.position[rows.slot, None])
+        places = jnp.where(waits, rows.positions % _BACKLOG, _BACKLOG)
         state = state._replace(taps=state.taps.at[rows.slot[:, None], places].set(taps, mode="drop"))
         return self.catch_up(target, state, texts, rows.slot, jnp.where(live, end - 1, 0)) if seen.is_prompt else state
 

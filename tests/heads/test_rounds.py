@@ -1,5 +1,7 @@
 """Heads inside the fused step."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -33,6 +35,14 @@ def test_same_text_with_accepted_and_rejected_drafts(llama, echo_head, backend):
             assert result.token_ids == expected
             assert 0 < result.stats.accepted < result.stats.drafted
         plain.reset()
+
+
+def test_the_compiled_round_does_not_copy_the_waiting_states(llama, echo_head):
+    programs = jaxspec.load(llama, echo_head, draft_tokens=4)._take_session().programs
+    shape = re.escape(f"f32[{','.join(map(str, programs.state_shapes.drafters[0].taps.shape))}]")
+    text = programs.round(K).compiled().as_text()
+    assert re.search(shape, text)
+    assert not re.search(rf"= {shape}\S* copy\(", text)
 
 
 def head_cache(session):
