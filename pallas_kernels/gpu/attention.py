@@ -19,7 +19,6 @@ from jaxspec.pallas_kernels.layout import ROUND_ROWS
 
 _SPLITS, _INTERPRETED_SPLITS = 32, 4  # The interpreter runs one program at a time.
 _SCALED_FEATURES = 32
-_THREAD_SUMS = 72  # With more, a thread would run out of registers.
 _MOST_STAGED_BYTES = 48 << 10  # Of a page's keys and values, for the next page to be fetched during this one.
 _NO_SCORE = -1e30
 _HALF_MAX = 65504.0
@@ -203,7 +202,8 @@ def attend(
         count, warps = 16, 4 if size <= 128 else 8
     else:
         count = max(16, min(pl.next_power_of_2(width * group), 64 if size <= 128 else 32 if size <= 256 else 16))
-        warps = max(count // 16, pl.next_power_of_2(pl.cdiv(count * size, 32 * _THREAD_SUMS)))
+        thread_sums = 64 if size <= 256 else 36  # With more, a thread would run out of registers.
+        warps = max(count // 16, pl.next_power_of_2(pl.cdiv(count * size, 32 * thread_sums)))
         lines = jnp.clip(lines, -_HALF_MAX, _HALF_MAX).astype(jnp.float16)
     shape, page_bytes = _Shape(width, kv_heads, group, count, splits), 2 * cells.shape[4] * size * lines.dtype.itemsize
 
