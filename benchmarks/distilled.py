@@ -67,13 +67,17 @@ def tables(rows: Rows) -> str:
             f"{row['minutes']:g}",
             f"{row['captured_tokens']:,}",
             *(pair_cell(row.get(key)) for key in ("tokens_per_round", "reasoning_tokens_per_round")),
-            *(ranged(row["summary"][name]["decode_speedup"]) for name in DRAFTERS),
-            ratio_cell(row["gains"]),
+            *speedup_cells(row),
         ]
         for row in rows.values()
-        if "summary" in row
     )
     return markdown_table(header, lines)
+
+
+def speedup_cells(row: Row) -> list[str]:
+    if "summary" not in row:  # Only the reasoning case has run.
+        return [MISSING] * (len(DRAFTERS) + 1)
+    return [*(ranged(row["summary"][name]["decode_speedup"]) for name in DRAFTERS), ratio_cell(row["gains"])]
 
 
 def pair_cell(per_round: dict[str, float] | None) -> str:
