@@ -43,6 +43,12 @@ def pytest_configure(config):
         cores.pin_worker(int(worker["workerid"].removeprefix("gw")) % worker["workercount"], worker["workercount"])
 
 
+def names_an_absent_instruction_set(line, items):
+    """A processor has no cases for a set that it lacks."""
+    backend = re.search(r"\[native-avx\w+-", line)
+    return backend and not any(backend[0] in item.nodeid for item in items)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: not item.nodeid.startswith(LONG_FIRST))
@@ -53,8 +59,7 @@ def pytest_collection_modifyitems(config, items):
         slow = [item for item in items if pattern.fullmatch(item.nodeid)]
         for item in slow:
             item.add_marker(pytest.mark.oracle)
-        needs_instruction_set = "[native-avx" in line  # This processor may lack it, and then has no such case.
-        if not slow and not needs_instruction_set and config.args == config.getini("testpaths"):
+        if not slow and not names_an_absent_instruction_set(line, items) and config.args == config.getini("testpaths"):
             warnings.warn(f"slow_cases.txt names no test in: {line}", stacklevel=1)
 
 
