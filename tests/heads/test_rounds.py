@@ -1,7 +1,5 @@
 """Heads inside the fused step."""
 
-import re
-
 import jax
 import numpy as np
 import pytest
@@ -10,6 +8,7 @@ import jaxspec
 from jaxspec.engine.transfers import Plan
 from jaxspec.ops.interface import PAGE_TOKENS
 from jaxspec.ops.sampler_settings import sampler_row
+from tests.support.compiled import assert_never_copied
 from tests.support.families import IDS, family_folder
 from tests.support.heads import write_eagle3, write_echo_head
 
@@ -39,10 +38,7 @@ def test_same_text_with_accepted_and_rejected_drafts(llama, echo_head, backend):
 
 def test_the_compiled_round_does_not_copy_the_waiting_states(llama, echo_head):
     programs = jaxspec.load(llama, echo_head, draft_tokens=4)._take_session().programs
-    shape = re.escape(f"f32[{','.join(map(str, programs.state_shapes.drafters[0].taps.shape))}]")
-    text = programs.round(K).compiled().as_text()
-    assert re.search(shape, text)
-    assert not re.search(rf"= {shape}\S* copy\(", text)
+    assert_never_copied(programs.round(K), [programs.state_shapes.drafters[0].taps])
 
 
 def head_cache(session):

@@ -1,7 +1,6 @@
 """Rings, recurrent states, and shared and latent caches: rollback, prefix reuse, size, and updates in place."""
 
 import functools
-import re
 
 import jax
 import numpy as np
@@ -11,6 +10,7 @@ import jaxspec
 from jaxspec.engine.options import MAX_DRAFT_TOKENS
 from jaxspec.models.cache import REWIND_TOKENS
 from tests.support.checkpoints import VOCABULARY_SIZE
+from tests.support.compiled import assert_never_copied
 from tests.support.drafters import NEVER, Rehearsal, outcome
 from tests.support.families import family_folder, transformers_logits
 
@@ -127,8 +127,5 @@ def test_a_ring_does_not_grow_with_the_context():
 @pytest.mark.parametrize("backend", ["native", "xla"])
 def test_the_compiled_round_copies_no_cache(family, backend):
     programs = plain(family, backend)._take_session().programs
-    cache, text = programs.state_shapes.cache, programs.round(0).compiled().as_text()
-    for leaf in [leaf for leaf in jax.tree.leaves(cache) if leaf.ndim > 2]:
-        shape = re.escape(f"[{','.join(map(str, leaf.shape))}]")
-        assert re.search(shape, text)
-        assert not re.search(rf"= \w+{shape}\S* copy\(", text)
+    caches = [leaf for leaf in jax.tree.leaves(programs.state_shapes.cache) if leaf.ndim > 2]
+    assert_never_copied(programs.round(0), caches)
