@@ -1,5 +1,6 @@
 """The C++ kernels' binding. The library is built at install time, and may be absent."""
 
+from jaxspec.cpu_kernels.cores import count_cores, usable_cores
 from jaxspec.cpu_kernels.library import (
     PANEL,
     instruction_set,
@@ -15,15 +16,17 @@ from jaxspec.cpu_kernels.library import (
     select_instruction_set,
     set_expert_fetcher,
     set_threads,
+    task_times,
     weight_types,
     work_done,
 )
-from jaxspec.cpu_kernels.resources import allocate, available_memory, usable_cores
+from jaxspec.cpu_kernels.memory import allocate, available_memory
 
 __all__ = [
     "PANEL",
     "allocate",
     "available_memory",
+    "count_cores",
     "instruction_set",
     "instruction_sets",
     "is_built",
@@ -37,6 +40,7 @@ __all__ = [
     "select_instruction_set",
     "set_expert_fetcher",
     "set_threads",
+    "task_times",
     "usable_cores",
     "weight_types",
     "work_done",

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from jaxspec.codebooks import CODEBOOK_TYPES, codebook
-from jaxspec.cpu_kernels.resources import allocate, usable_cores
+from jaxspec.cpu_kernels.cores import usable_cores
+from jaxspec.cpu_kernels.memory import allocate
 
 PANEL = 32  # A packed matrix has a multiple of so many rows.
 _OPS = (
@@ -188,3 +189,16 @@ def profile() -> Iterator[dict[str, float]]:
         for line in _library().jaxspec_stop_profile().decode().splitlines():
             label, total = line.split("\t")
             seconds[label] = float(total)
+
+
+@contextlib.contextmanager
+def task_times() -> Iterator[list[np.ndarray]]:
+    """Runs on one thread what was divided for many. On exit, the list has each job's tasks' seconds."""
+    jobs: list[np.ndarray] = []
+    _library().jaxspec_time_tasks(None)
+    try:
+        yield jobs
+    finally:
+        count = _library().jaxspec_time_tasks(ctypes.byref(start := POINTER(c_float)()))
+        times = np.array(start[:count])
+        jobs += [job[job >= 0] for job in np.split(times, np.flatnonzero(times < 0) + 1)[:-1]]

@@ -17,6 +17,7 @@ from jaxspec import cpu_kernels
 from jaxspec.engine.answer import Answer, OnChunk
 from jaxspec.engine.control.controller import Controller, round_widths
 from jaxspec.engine.control.cost_tracker import CostTracker
+from jaxspec.engine.control.threads import Threads
 from jaxspec.engine.loading.drafters import Drafts, abstract_speculator, open_drafts, read_weights
 from jaxspec.engine.loading.model import OpenedModel
 from jaxspec.engine.options import DRAFT_OPTIONS, MAX_DRAFT_TOKENS, Request, require_range
@@ -66,6 +67,8 @@ class Engine:
         self._drafter_bytes = sum(map(weight_bytes, speculator.drafters))
         controller = Controller(speculator.drafters, widths_for(len(self._drafts)), fixed, self._new_tracker(session))
         self._scheduler = Scheduler(session, controller, self._sizer, self.model.store)
+        if model.target.ops.name == "native" and not model.options.threads:
+            self._scheduler.threads = Threads(cpu_kernels.count_cores())
         self._lock = self.model.store_lock if self.model.store else threading.RLock()
         self._turn = 0  # Counts the calls that have taken the session, so that a stream can tell when it has lost it.
         self._is_stepping = False

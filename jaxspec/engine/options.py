@@ -126,7 +126,7 @@ class ModelOptions:
     device: str = option("where the model runs", default="auto", choices=("auto", "cpu", "gpu", "tpu"))
     devices: int | None = option("divide the model among so many devices (default: 1)", within=(1,))
     threads: int | None = option(
-        "threads of the native kernels (default: the usable cores)", within=(1, 256), flags=["-t"], unset=(0, -1)
+        "threads of the native kernels (default: the fastest count)", within=(1, 256), flags=["-t"], unset=(0, -1)
     )
     expert_memory: str | int | None = option("keep so much of the experts, and read the rest as needed", "SIZE")
     cpu_moe: bool = option("keep the experts in host memory, on the CPU", default=False, flags=["-cmoe"])

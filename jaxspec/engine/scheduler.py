@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxspec.engine.answer import Answer
 from jaxspec.engine.control.controller import Controller
+from jaxspec.engine.control.threads import Threads, products_done
 from jaxspec.engine.earlier_answers import EarlierAnswers
 from jaxspec.engine.programs.compiling import Program
 from jaxspec.engine.programs.transfers import NO_TOKEN, Report
@@ -26,6 +27,7 @@ from jaxspec.progress import activity
 
 _SHARED_CHUNK = 96  # Rows of a prompt between two rounds, on a CPU. Fewer would slow the reading.
 _IDLE_CHUNK = 32  # Rows of a prompt that nobody waits for. A request that arrives waits for these.
+_UNTIMED = contextlib.nullcontext()
 _NOT_NUMBERS = (
     "The model's logits are NaN, so its weights are damaged or overflow. "
     "Download or convert it again, or try another file of it."
@@ -46,6 +48,8 @@ class Scheduler:
         self.earlier = EarlierAnswers()
         self._arrival = threading.Event()
         self.recorder: Recorder | None = None
+        self.threads: Threads | None = None  # Unless their number is fixed.
+        self._passes = 0.0  # The work of all rounds so far.
         self.reads_next_turns = False  # After each answer, as far as they are known.
         self.idle_work: Callable[[], Answer | None] | None = None  # Gives an answer that any request may cut short.
         self.background: Answer | None = None  # That answer.
@@ -145,9 +149,12 @@ class Scheduler:
         decoding = {slot: answer for slot, answer in self.running.items() if slot != self._reading}
         is_alone = self._reading is not None and (not decoding or self.running[self._reading].reads_first)
         if self._reading is not None and (is_alone or not self._just_read):
-            self._read(self._reading, is_alone)
+            is_long = self.running[self._reading].prefill_length - self.session.cached(self._reading) >= _SHARED_CHUNK
+            with self.threads.prompts.timing(products_done, is_long and is_alone) if self.threads else _UNTIMED:
+                self._read(self._reading, is_alone)
         elif decoding:
-            self._decode(decoding)
+            with self.threads.rounds.timing(lambda: self._passes) if self.threads else _UNTIMED:
+                self._decode(decoding)
         for slot, answer in self.running.items():
             if answer.is_over and self.session.has_unstored_pages(slot):  # No further step may come.
                 self._rounds.drain()
@@ -301,6 +308,7 @@ class Scheduler:
 
     def _take(self, k: int, reports: dict[int, Report], logits: jax.Array | None, states: np.ndarray | None) -> None:
         drafting, verifying = self.controller.update(k, reports)
+        self._passes += drafting + verifying
         for slot, report in reports.items():
             answer = self.running[slot]
             answer.draft_cost, answer.verify_cost = answer.draft_cost + drafting, answer.verify_cost + verifying

@@ -1,5 +1,5 @@
 // Runs the ops on seeded data with each instruction set that this processor has. Every set must agree with the
-// portable one, and give each row the same bits however many rows run with it. Prints one line for each set.
+// portable one, and give each row the same bits however many rows or threads run with it. Prints a digest of each result.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -46,13 +46,6 @@ Floats normal(size_t count, int seed, float deviation = 1) {
   return values;
 }
 
-// One magnitude in each block, and a zero in each neighbouring pair. Every set's scale gives such values exactly.
-Floats without_rounding(const Floats& x) {
-  Floats exact(x.size());
-  for (size_t i = 0; i + 1 < x.size(); i += 2) exact[i + (x[i + 1] > 0)] = std::copysign(x[i / kBlock], x[i]);
-  return exact;
-}
-
 // Bytes on a cache line's boundary, as XLA hands them over.
 struct Buffer {
   struct alignas(64) Line {
@@ -96,14 +89,14 @@ void invent_codebook(WeightType type) {
 }
 
 void check_linear(WeightType type) {
-  constexpr int kRows = 37, kOutputs = 77, kPadded = 3 * kPanel;
+  constexpr int kRows = 67, kOutputs = 77, kPadded = 3 * kPanel;
   const int columns = is_float(type) ? 333 : layout_of(type).values == kBlock ? 11 * kBlock : 512;
   const std::string name = layout_of(type).name;
   const std::vector<uint8_t> stored = stored_weights(type, kPadded, columns);
   if (has_codebook(type)) invent_codebook(type);
   Buffer packed(kPadded * row_bytes(type, columns));
   repack(type, stored.data(), kPadded, columns, packed.data());
-  Floats x = normal(kRows * columns, 3);
+  const Floats x = normal(kRows * columns, 3);
   const Floats bias = normal(kOutputs, 4), residual = normal(kRows * kOutputs, 5);
   const Floats scale = normal(columns, 6);
   const Segment segments[] = {{packed.data(), bias.data(), type, kOutputs}, {packed.data(), nullptr, type, kOutputs}};
@@ -121,14 +114,11 @@ void check_linear(WeightType type) {
     return y;
   };
   const Floats plain = run(1, false), fused = run(1, true);
-  // Sets scale their activations differently, and rounding them to 8 bits moves a product by about 0.6%.
-  outcomes["linear " + name] = {plain, is_float(type) ? 1e-5 : 0.015};
-  outcomes["linear with norm, gate and residual " + name] = {fused, is_float(type) ? 1e-5 : 0.02};
+  outcomes["linear " + name] = {plain, 1e-5};
+  outcomes["linear with norm, gate and residual " + name] = {fused, is_float(type) ? 1e-5 : 1e-3};
   for (int width = 2; width <= 16; ++width)
     require(same_bits(run(width, false), plain), "linear " + name + " at width " + std::to_string(width));
   require(same_bits(run(kRows, true), fused), "fused linear " + name + " in one pass");
-  x = without_rounding(x);
-  outcomes["linear without rounding " + name] = {run(kRows, false), 1e-5};
 
   Floats table(kOutputs * columns);
   for (int row = 0; row < kOutputs; ++row)
@@ -184,6 +174,7 @@ void check_sample() {
     }
   }
   outcomes["sampled tokens"] = {tokens, 0}, outcomes["margins"] = {margins, 1e-4};
+  outcomes["mass"] = {{kernels().mass_above(logits.data(), kSize, -1, 9, 1.5f)}, 1e-5};
 }
 
 void check_rowwise() {
@@ -206,6 +197,17 @@ void check_rowwise() {
   }
 }
 
+void check_recurrence() {
+  constexpr int kTokens = 5, kKeySize = 48;
+  Floats state = normal(kKeySize * kBlock, 16), values = normal(kTokens * kBlock, 17), y(77);
+  const Floats directions = normal(2 * kTokens * kKeySize, 18, 0.1f), rates = normal(2 * kTokens, 19, 0.5f);
+  kernels().recur({state.data(), state.data(), &directions[0], &directions[kTokens * kKeySize], &rates[0], &rates[kTokens],
+                   values.data(), kTokens, kKeySize, kBlock});
+  const float* taps[] = {&state[0], &state[100], &state[200]};
+  kernels().convolve(taps, directions.data(), 3, y.size(), y.size(), y.data());
+  outcomes["recurrence"] = {values, 1e-5}, outcomes["convolution"] = {y, 1e-5};
+}
+
 void run_everything(const Kernels& set) {
   select_kernels(set);
   for (int type = 0; type < kWeightTypes; ++type) check_linear(static_cast<WeightType>(type));
@@ -215,12 +217,24 @@ void run_everything(const Kernels& set) {
   }
   check_sample();
   check_rowwise();
+  check_recurrence();
 }
 
 }  // namespace
 
-int main() {
+// With arguments, it runs only the best set, on each of those numbers of threads.
+int main(int count, char** threads) {
   set_thread_count(2);
+  if (count > 1) {
+    run_everything(kernels());
+    const auto first = outcomes;
+    for (int i = 1; i < count; ++i) {
+      set_thread_count(std::stoi(threads[i]));
+      run_everything(kernels());
+      for (const auto& [name, outcome] : first) require(same_bits(outcome.values, outcomes[name].values), name + " on " + threads[i]);
+    }
+    return failures != 0;
+  }
   int sets = 0;
   while (supported_kernels(sets)) ++sets;
   run_everything(*supported_kernels(sets - 1));
@@ -236,7 +250,12 @@ int main() {
       const double error = std::sqrt(distance / length);  // Not a number if either side holds one, or all is zero.
       require(error <= expected.tolerance, name + " is off by " + std::to_string(error));
     }
-    std::printf("%s: %zu results compared with %s\n", kernels().name, portable.size(), supported_kernels(sets - 1)->name);
+    for (const auto& [name, outcome] : outcomes) {
+      uint64_t digest = 0;
+      for (size_t at = 0; at < outcome.values.size() * sizeof(float); ++at)
+        digest = digest * 0x100000001b3 + reinterpret_cast<const uint8_t*>(outcome.values.data())[at];
+      std::printf("%s\t%s\t%016llx\n", kernels().name, name.c_str(), static_cast<unsigned long long>(digest));
+    }
   }
   return failures != 0;
 }

@@ -52,6 +52,15 @@ void jaxspec_work_done(int64_t* counts) {
   counts[0] = work_done.bytes, counts[1] = work_done.int8_products, counts[2] = work_done.float_products;
 }
 
+// The first call starts timing. The second ends it, and gives the times.
+int64_t jaxspec_time_tasks(const float** times) {
+  static std::vector<float> seconds;
+  if (times) *times = seconds.data();
+  else seconds.clear();
+  time_tasks(times ? nullptr : &seconds);
+  return seconds.size();
+}
+
 void jaxspec_start_profile() { start_profile(); }
 
 const char* jaxspec_stop_profile() {

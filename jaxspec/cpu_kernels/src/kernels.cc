@@ -67,8 +67,6 @@ const Kernels* selected = supported.front();
 const bool prefetches_far = __builtin_cpu_is("amd");
 const bool adds_beside_multiplying = __builtin_cpu_is("amd");
 const bool permutes_bytes = __builtin_cpu_supports("avx512vbmi");
-#else
-const bool prefetches_far = false, adds_beside_multiplying = false;
 #endif
 
 const Kernels& kernels() { return *selected; }

@@ -24,7 +24,7 @@ struct ActivationBlock {
   int8_t values[kBlock];
   float scale;
   float offsets[2];  // What the weights' zero point takes away: for the block, or for each half.
-  int32_t own_term;  // See isa/avx512_winograd.h.
+  int32_t own_term;  // What the integer sums start from, where they are not plain products of unsigned codes.
 };
 
 struct MatmulKernels {
@@ -35,8 +35,8 @@ struct MatmulKernels {
   // sums[rows][kPanel] = one panel times `activations`: ActivationBlock[blocks][rows], or float[rows][pitch].
   void (*multiply)(const uint8_t* panel, int columns, const void* activations, int rows, float* sums);
   void (*dequantize_row)(const uint8_t* weights, int columns, int row, float* out);
-  // Turns a stripe's interleaved block into its packed form. Null where the two are the same.
-  void (*rearrange)(const uint8_t* interleaved, uint8_t* packed) = nullptr;
+  // Turns a stripe's interleaved block, which it may overwrite, into its packed form. Null where the two are the same.
+  void (*rearrange)(uint8_t* interleaved, uint8_t* packed) = nullptr;
 };
 
 enum class Activation : int { kNone, kGelu, kSwiglu, kClampedSwiglu, kGeglu, kTanh };
@@ -144,12 +144,16 @@ struct Kernels {
   int64_t (*spin_floats)(int repeats);
 };
 
+#if defined(__x86_64__)
 // A Zen core has few loads in flight for its first-level cache and many for its second, so it asks further ahead, there.
 extern const bool prefetches_far __attribute__((visibility("hidden")));
 // A Zen core adds 512-bit vectors in two pipes while it multiplies them in two others. Intel's have two for both.
 extern const bool adds_beside_multiplying __attribute__((visibility("hidden")));
 // Whether the processor has AVX-512 VBMI, which halves the work of searching a codebook.
 extern const bool permutes_bytes __attribute__((visibility("hidden")));
+#else
+constexpr bool prefetches_far = false;
+#endif
 
 // The best set that this processor has, unless `select_kernels` chose another.
 const Kernels& kernels();

@@ -84,7 +84,7 @@ void repack(WeightType type, const uint8_t* stored, int rows, int columns, uint8
   const MatmulKernels& matmul = kernels().matmul[static_cast<int>(type)];
   const size_t stripe = matmul.stripe, blocks = columns / layout.values, pitch = blocks * layout.stored_bytes;
   parallel_for(rows / stripe, [&](int s) {
-    alignas(64) uint8_t interleaved[kPanel * layout_of(WeightType::IQ3_S).stored_bytes];  // The largest to be rearranged.
+    alignas(64) uint8_t interleaved[kPanel * layout_of(WeightType::Q6_K).stored_bytes];  // The largest block.
     for (size_t b = 0; b < blocks; ++b) {
       uint8_t* to = packed + (s * blocks + b) * stripe * layout.bytes;
       const uint8_t* from = stored + s * stripe * pitch + b * layout.stored_bytes;

@@ -33,10 +33,15 @@ uint64_t float_mode() {
   return mode;
 }
 void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
-void relax() { asm volatile("yield"); }
+void relax() { asm volatile("isb"); }  // On most cores, `yield` takes no time.
 #else
 #error "The native kernels need x86-64 or AArch64."
 #endif
+
+template <class Condition>
+void spin_until(const Condition& holds) {
+  for (int spins = 1; !holds(); ++spins) spins % kSpinsPerYield ? relax() : std::this_thread::yield();
+}
 
 class Pool {
  public:
@@ -45,29 +50,31 @@ class Pool {
   void resize(int count) {
     std::lock_guard<std::mutex> turn(callers_);
     threads_ = std::clamp(count, 1, kMaxThreads);
-    for (; started_ < threads_; ++started_) std::thread(&Pool::serve, this, started_).detach();
   }
 
-  void run(int count, void (*task)(const void*, int), const void* closure, const std::vector<ReadAhead>* afterwards) {
+  void run(Tasks first, Tasks main, const std::vector<ReadAhead>* afterwards) {
     std::lock_guard<std::mutex> turn(callers_);
-    job_ = {task, closure, afterwards, float_mode(), threads_};
-    for (int i = 0; i < job_.threads; ++i)
-      shares_[i].tasks.store({first_task(count, i, job_.threads), first_task(count, i + 1, job_.threads)}, std::memory_order_relaxed);
-    ++epoch_;
-    if (sleepers_ > 0) {
-      std::lock_guard<std::mutex> lock(sleep_);
-      wake_.notify_all();
-    }
+    const int threads = threads_for(std::max(first.count, main.count));
+    for (; started_ < threads; ++started_) std::thread(&Pool::serve, this, started_).detach();
+    job_ = {first, main, afterwards, float_mode(), threads};
+    if (first.count) first_taken_.store(0, std::memory_order_relaxed), first_done_.store(0, std::memory_order_relaxed);
+    for (int i = 0; i < threads; ++i)
+      workers_[i].share.store({first_task(main.count, i, threads), first_task(main.count, i + 1, threads)}, std::memory_order_relaxed);
+    for (int i = 1; i < threads; ++i) workers_[i].state.store(kInvited, std::memory_order_release);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    for (int i = 1; i < threads; ++i) workers_[i].wake();
     work(0);
     // Only workers that joined are waited for: one that the system has paused delays nobody.
-    ++epoch_;
-    for (int spins = 1; joined_ > 0; ++spins) spins % kSpinsPerYield ? relax() : std::this_thread::yield();
+    for (int i = 1; i < threads; ++i) {
+      std::atomic<State>& state = workers_[i].state;
+      State seen = kInvited;
+      if (state != kInvited || !state.compare_exchange_strong(seen, kIdle)) spin_until([&] { return state == kIdle; });
+    }
   }
 
  private:
   struct Job {
-    void (*task)(const void*, int);
-    const void* closure;
+    Tasks first, main;
     const std::vector<ReadAhead>* afterwards;
     uint64_t float_mode;
     int threads;
@@ -75,80 +82,116 @@ class Pool {
   struct alignas(8) Range {
     int first, end;
   };
-  struct alignas(128) Share {
-    std::atomic<Range> tasks;
+  enum State { kIdle, kInvited, kWorking };
+
+  // Each has cache lines and a bell of its own, so a job touches only the workers that it uses.
+  struct Worker {
+    alignas(128) std::atomic<Range> share;
+    alignas(128) std::atomic<State> state{kIdle};
+    alignas(128) std::atomic<bool> is_asleep{false};
+    std::mutex lock;
+    std::condition_variable bell;
+
+    bool accept() {
+      State seen = kInvited;
+      return state == kInvited && state.compare_exchange_strong(seen, kWorking);
+    }
+
+    void wake() {
+      if (!is_asleep) return;
+      std::lock_guard<std::mutex> guard(lock);
+      is_asleep = false;
+      bell.notify_one();
+    }
+
+    // Any invitation wakes the worker for good: that job may be over, but the next is near.
+    void sleep() {
+      std::unique_lock<std::mutex> guard(lock);
+      is_asleep = true;
+      bell.wait(guard, [&] { return !is_asleep || state == kInvited; });
+      is_asleep = false;
+    }
   };
 
   // A thread finishes its own share, then takes over part of another's.
   void work(int self) {
-    std::atomic<Range>& own = shares_[self].tasks;
+    if (job_.first.count) work_on_first();
+    std::atomic<Range>& own = workers_[self].share;
     do {
       for (Range left = own; left.first < left.end;) {
         if (!own.compare_exchange_weak(left, {left.first + 1, left.end})) continue;
-        job_.task(job_.closure, left.first);
+        job_.main.run(job_.main.closure, left.first);
         left = own;
       }
     } while (steal(self));
   }
 
+  // In runs, since neighbouring tasks write to the same cache lines.
+  void work_on_first() {
+    const int count = job_.first.count, run = (count + job_.threads - 1) / job_.threads;
+    for (int from; first_taken_ < count && (from = first_taken_.fetch_add(run)) < count;) {
+      const int to = std::min(count, from + run);
+      for (int i = from; i < to; ++i) job_.first.run(job_.first.closure, i);
+      first_done_ += to - from;
+    }
+    spin_until([&] { return first_done_ == count; });
+  }
+
   // Takes the later half, so that both threads go on reading memory in order.
   bool steal(int self) {
     for (int step = 1; step < job_.threads; ++step) {
-      std::atomic<Range>& other = shares_[(self + step) % job_.threads].tasks;
+      std::atomic<Range>& other = workers_[(self + step) % job_.threads].share;
       for (Range left = other; left.first < left.end;) {
         const int middle = left.first + (left.end - left.first) / 2;
         if (!other.compare_exchange_weak(left, {left.first, middle})) continue;
-        shares_[self].tasks = Range{middle, left.end};
+        workers_[self].share = Range{middle, left.end};
         return true;
       }
     }
     return false;
   }
 
-  uint64_t await_job(int self, uint64_t done, ReadAhead& ahead) {
-    uint64_t epoch;
-    const auto posted = [&] { return (epoch = epoch_) % 2 == 1 && epoch != done && self < threads_; };
+  static void await_job(Worker& worker, ReadAhead& ahead) {
     while (ahead.step())
-      if (posted()) return epoch;
-    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-    do {
-      for (int spins = 0; spins < kSpinsPerYield; ++spins, relax())
-        if (posted()) return epoch;
-      std::this_thread::yield();
-    } while (std::chrono::steady_clock::now() < deadline);
-    std::unique_lock<std::mutex> lock(sleep_);
-    ++sleepers_;
-    // Any change wakes the worker for good: the job may be over, but the next is near.
-    const uint64_t seen = epoch;
-    wake_.wait(lock, [&] { return (epoch = epoch_) != seen && self < threads_; });
-    --sleepers_;
-    return epoch;
-  }
-
-  void serve(int self) {
-    ReadAhead ahead;
-    for (uint64_t epoch = 0;;) {
-      epoch = await_job(self, epoch, ahead);
-      ++joined_;
-      if (epoch % 2 == 1 && epoch_ == epoch && self < job_.threads) {
-        if (float_mode() != job_.float_mode) set_float_mode(job_.float_mode);
-        work(self);
-        if (job_.afterwards) ahead = self < static_cast<int>(job_.afterwards->size()) ? (*job_.afterwards)[self] : ReadAhead{};
-      }
-      --joined_;
+      if (worker.accept()) return;
+    for (;; worker.sleep()) {
+      const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+      do {
+        for (int spins = 0; spins < kSpinsPerYield; ++spins, relax())
+          if (worker.accept()) return;
+        std::this_thread::yield();
+      } while (std::chrono::steady_clock::now() < deadline);
     }
   }
 
-  alignas(128) std::atomic<uint64_t> epoch_{0};  // Odd while a job is open.
-  Job job_{};
-  std::atomic<int> threads_{1};
-  alignas(128) std::atomic<int> joined_{0};
-  alignas(128) std::atomic<int> sleepers_{0};
+  void serve(int self) {
+    for (ReadAhead ahead;;) {
+      await_job(workers_[self], ahead);
+      if (float_mode() != job_.float_mode) set_float_mode(job_.float_mode);
+      work(self);
+      if (job_.afterwards) ahead = self < static_cast<int>(job_.afterwards->size()) ? (*job_.afterwards)[self] : ReadAhead{};
+      workers_[self].state.store(kIdle, std::memory_order_release);
+    }
+  }
+
+  alignas(128) Job job_{};
+  alignas(128) std::atomic<int> first_taken_{0}, first_done_{0};
+  alignas(128) std::atomic<int> threads_{1};
+  alignas(128) std::mutex callers_;
   int started_ = 1;
-  std::mutex callers_, sleep_;
-  std::condition_variable wake_;
-  Share shares_[kMaxThreads];
+  Worker workers_[kMaxThreads];
 };
+
+std::vector<float>* task_seconds = nullptr;
+
+void run_alone(Tasks tasks) {
+  for (int i = 0; i < tasks.count; ++i) {
+    const auto start = task_seconds ? std::chrono::steady_clock::now() : std::chrono::steady_clock::time_point{};
+    tasks.run(tasks.closure, i);
+    if (task_seconds) task_seconds->push_back(std::chrono::duration<float>(std::chrono::steady_clock::now() - start).count());
+  }
+  if (task_seconds && tasks.count) task_seconds->push_back(-1);
+}
 
 // Never destroyed: its workers outlive static destructors.
 Pool& pool() {
@@ -161,9 +204,11 @@ Pool& pool() {
 void set_thread_count(int count) { pool().resize(count); }
 int thread_count() { return pool().threads(); }
 
-void run_tasks(int count, void (*run)(const void*, int), const void* closure, const std::vector<ReadAhead>* afterwards) {
-  if (count > 1 && pool().threads() > 1) return pool().run(count, run, closure, afterwards);
-  for (int i = 0; i < count; ++i) run(closure, i);
+void time_tasks(std::vector<float>* seconds) { task_seconds = seconds; }
+
+void run_tasks(Tasks first, Tasks main, const std::vector<ReadAhead>* afterwards) {
+  if (threads_for(std::max(first.count, main.count)) > 1 && !task_seconds) return pool().run(first, main, afterwards);
+  run_alone(first), run_alone(main);
 }
 
 }  // namespace jaxspec

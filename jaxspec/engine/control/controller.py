@@ -151,9 +151,11 @@ class Controller:
 
     def update(self, k: int, reports: Mapping[int, Report]) -> tuple[float, float]:
         """Takes one round. Returns the cost of its drafting and of its verifying."""
-        if not self._drafters or not reports:
+        if not reports:
             return 0.0, 0.0
         costs, answers = self.tracker.costs, [self._answers[slot] for slot in reports]
+        if not self._drafters:
+            return 0.0, costs.plain_round([answer.length for answer in answers])
         rounds = [
             (answer, report._replace(proposals=report.proposals or [NO_PROPOSAL] * len(self._drafters)))
             for answer, report in zip(answers, reports.values(), strict=True)

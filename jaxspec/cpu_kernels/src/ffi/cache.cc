@@ -1,8 +1,8 @@
 // Handlers for attention and its cache.
 #include <algorithm>
-#include <cmath>
 
 #include "../ops/attention.h"
+#include "../scalar_math.h"
 #include "../work.h"
 #include "operands.h"
 
@@ -18,7 +18,7 @@ ffi::Error rope_table_handler(Buffer spans, Result rope_table, ffi::Span<const f
     float *cosines = row_of<float>(*rope_table, row), *sines = cosines + frequencies.size();
     for (size_t i = 0; i < frequencies.size(); ++i) {
       const float angle = position * frequencies[i];
-      cosines[i] = magnitude * std::cos(angle), sines[i] = magnitude * std::sin(angle);
+      cosines[i] = magnitude * scalar::cos(angle), sines[i] = magnitude * scalar::sin(angle);
     }
   });
   return ffi::Error::Success();

@@ -10,7 +10,6 @@
 namespace jaxspec {
 namespace {
 
-template <int kWidth>
 class Winograd {
  public:
   static constexpr int kLargest = 120, kShift = 8, kPairedWords = 3;
@@ -21,12 +20,12 @@ class Winograd {
     return kLaneNumbers < 4 * kPairedWords ? term : Floats{};
   }
 
-  JAXSPEC_INLINE explicit Winograd(const Words (*codes)[kWidth]) {
+  JAXSPEC_INLINE explicit Winograd(const Words (*codes)[8]) {
     JAXSPEC_UNROLL
-    for (int t = 0; t < kWidth; ++t) {
+    for (int t = 0; t < kTiles; ++t) {
       JAXSPEC_UNROLL
       for (int i = 0; i < 4; ++i) {
-        first_[i][t] = codes[i][t], second_[i][t] = codes[4 + i][t];
+        first_[i][t] = codes[t][i], second_[i][t] = codes[t][4 + i];
         if (i >= kPairedWords) continue;
         first_[i][t] = (Words)pinned((Register)((Bytes)first_[i][t] + kLargest));
         second_[i][t] = (Words)pinned((Register)((Bytes)second_[i][t] - kShift));
@@ -36,14 +35,14 @@ class Winograd {
   }
 
   template <int kRows>
-  JAXSPEC_INLINE void dot(const ActivationBlock* x, Ints (*sums)[kWidth]) const {
+  JAXSPEC_INLINE void dot(const ActivationBlock* x, Ints (*sums)[kTiles]) const {
     JAXSPEC_UNROLL
     for (int i = 3; i >= 0; --i) {
       JAXSPEC_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const Words x0 = load<uint32_t>(x[r].values + 4 * i) + Words{}, x1 = load<uint32_t>(x[r].values + 16 + 4 * i) + Words{};
         JAXSPEC_UNROLL
-        for (int t = 0; t < kWidth; ++t) {
+        for (int t = 0; t < kTiles; ++t) {
           const Ints sum = i == 3 ? x[r].own_term - own_terms_[t] : sums[r][t];
           const Words w0 = first_[i][t], w1 = second_[i][t];
           sums[r][t] = i < kPairedWords ? add_dot(sum, (Words)((Bytes)w0 + (Bytes)x1), (Words)((Bytes)w1 + (Bytes)x0))
@@ -54,8 +53,8 @@ class Winograd {
   }
 
  private:
-  Words first_[4][kWidth], second_[4][kWidth];
-  Ints own_terms_[kWidth] = {};
+  Words first_[4][kTiles], second_[4][kTiles];
+  Ints own_terms_[kTiles] = {};
 };
 
 }  // namespace

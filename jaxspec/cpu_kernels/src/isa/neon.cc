@@ -11,8 +11,8 @@ namespace {
 
 constexpr int kTiles = 2;
 constexpr int kFloatRows = 10;
-constexpr int kRegisterRows = 1;
-constexpr bool kSignedBytes = true, kShortSums = false;
+constexpr int kTileRows = 4;
+constexpr bool kSignedBytes = true;
 #if defined(__ARM_FEATURE_MATMUL_INT8)
 constexpr int kRowsAtOnce = 2;
 #else
@@ -38,51 +38,75 @@ JAXSPEC_INLINE Words look_up(const uint8_t* table, Words indices) {
   return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
 }
 
-template <int kCount>
-JAXSPEC_INLINE void dot_one_row(const Words (*weights)[kTiles], const int8_t* activations, Ints* sums) {
-  JAXSPEC_UNROLL
-  for (int i = 0; i < kCount; i += 4) {
-    const int8x16_t sixteen = vld1q_s8(activations + 4 * i);
-    JAXSPEC_UNROLL
-    for (int t = 0; t < kTiles; ++t) {
-      sums[t] = vdotq_laneq_s32(i ? sums[t] : Ints{}, (int8x16_t)weights[i][t], sixteen, 0);
-      sums[t] = vdotq_laneq_s32(sums[t], (int8x16_t)weights[i + 1][t], sixteen, 1);
-      sums[t] = vdotq_laneq_s32(sums[t], (int8x16_t)weights[i + 2][t], sixteen, 2);
-      sums[t] = vdotq_laneq_s32(sums[t], (int8x16_t)weights[i + 3][t], sixteen, 3);
-    }
-  }
+JAXSPEC_INLINE Words shift_bytes(Words x, int count) { return (Words)((Bytes)x >> count); }
+
+JAXSPEC_INLINE Words byte_of(Words x, int index) {
+  return (Words)vqtbl1q_u8((uint8x16_t)x, (uint8x16_t)(Words{0x80808000, 0x80808004, 0x80808008, 0x8080800c} + index));
 }
 
-#if defined(__ARM_FEATURE_MATMUL_INT8)
-// One instruction multiplies eight columns of two rows by those of two outputs. The sums are integers, so they equal
-// those of `dot_one_row`. The weights' interleaving is the same for all rows, and the compiler does it once.
-template <int kCount>
-JAXSPEC_INLINE void dot_two_rows(const Words (*weights)[kTiles], const int8_t* first, const int8_t* second, Ints (*sums)[kTiles]) {
-  Ints low[kTiles] = {}, high[kTiles] = {};  // Both rows' sums for lanes 0 and 1, and for lanes 2 and 3.
-  JAXSPEC_UNROLL
-  for (int i = 0; i < kCount; i += 2) {
-    const int8x16_t both = vcombine_s8(vld1_s8(first + 4 * i), vld1_s8(second + 4 * i));
-    JAXSPEC_UNROLL
-    for (int t = 0; t < kTiles; ++t) {
-      low[t] = vmmlaq_s32(low[t], both, (int8x16_t)vzip1q_u32(weights[i][t], weights[i + 1][t]));
-      high[t] = vmmlaq_s32(high[t], both, (int8x16_t)vzip2q_u32(weights[i][t], weights[i + 1][t]));
-    }
-  }
+// Keeps clang from starting later products early, for which there are no registers.
+JAXSPEC_INLINE void in_order(Ints& sums) { asm volatile("" : "+w"(sums) : : "memory"); }
+
+// Four words of each tile, by 16 activations of one row.
+JAXSPEC_INLINE void dot_row(const int8x16_t (*words)[4], int8x16_t x, Ints* sums) {
   JAXSPEC_UNROLL
   for (int t = 0; t < kTiles; ++t) {
-    sums[0][t] = (Ints)vzip1q_s64((int64x2_t)low[t], (int64x2_t)high[t]);
-    sums[1][t] = (Ints)vzip2q_s64((int64x2_t)low[t], (int64x2_t)high[t]);
+    sums[t] = vdotq_laneq_s32(sums[t], words[t][0], x, 0);
+    sums[t] = vdotq_laneq_s32(sums[t], words[t][1], x, 1);
+    sums[t] = vdotq_laneq_s32(sums[t], words[t][2], x, 2);
+    sums[t] = vdotq_laneq_s32(sums[t], words[t][3], x, 3);
+    in_order(sums[t]);
+  }
+}
+
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+// The weights are zipped. Each two rows share instructions, and an odd one takes plain dot products.
+template <int kCount, int kRows, class Weights>
+JAXSPEC_INLINE void dot_zipped(const Weights& weights, const ActivationBlock* x, int first, Ints (*sums)[kTiles]) {
+  Ints halves[(kRows + 1) / 2][kTiles][2] = {};  // For lanes 0 and 1, and for lanes 2 and 3.
+  JAXSPEC_UNROLL
+  for (int i = 0; i < kCount; i += 2) {
+    JAXSPEC_UNROLL
+    for (int r = 0; r < kRows; r += 2) {
+      const bool is_odd = r + 1 == kRows;
+      const int8x16_t both = vcombine_s8(vld1_s8(x[r].values + first + 4 * i), vld1_s8(x[r + !is_odd].values + first + 4 * i));
+      JAXSPEC_UNROLL
+      for (int at = 0; at < 2 * kTiles; ++at) {
+        Ints& half = halves[r / 2][at / 2][at % 2];
+        const int8x16_t words = (int8x16_t)weights(i + at % 2, at / 2);
+        half = is_odd ? vdotq_s32(half, words, both) : vmmlaq_s32(half, both, words);
+      }
+      if (kRows > 1 && r + 2 >= kRows) in_order(halves[r / 2][kTiles - 1][1]);
+    }
+  }
+  JAXSPEC_UNROLL
+  for (int at = 0; at < kRows * kTiles; ++at) {
+    const int r = at / kTiles, t = at % kTiles;
+    const Ints low = halves[r / 2][t][0], high = halves[r / 2][t][1];
+    sums[r][t] += r % 2            ? (Ints)vzip2q_s64((int64x2_t)low, (int64x2_t)high)
+                  : r + 1 == kRows ? (Ints)vpaddq_s32(low, high)
+                                   : (Ints)vzip1q_s64((int64x2_t)low, (int64x2_t)high);
   }
 }
 #endif
 
-template <int kBits, int kCount, int kRows>
-JAXSPEC_INLINE void dot(const Words (*weights)[kTiles], const ActivationBlock* x, int first, Ints (*sums)[kTiles]) {
-  static_assert(kRows <= kRowsAtOnce);
+template <int kBits, int kCount, int kRows, bool kZipped, class Weights>
+JAXSPEC_INLINE void dot(const Weights& weights, const ActivationBlock* x, int first, Ints (*sums)[kTiles]) {
 #if defined(__ARM_FEATURE_MATMUL_INT8)
-  if constexpr (kRows == 2) return dot_two_rows<kCount>(weights, x[0].values + first, x[1].values + first, sums);
+  if constexpr (kZipped) return dot_zipped<kCount, kRows>(weights, x, first, sums);
+  const auto zipped = [&](int i, int t) JAXSPEC_INLINE_LAMBDA {  // The same for all rows, so the compiler does it once.
+    return i % 2 ? vzip2q_u32(weights(i - 1, t), weights(i, t)) : vzip1q_u32(weights(i, t), weights(i + 1, t));
+  };
+  if constexpr (!kZipped && kRows > 1) return dot_zipped<kCount, kRows>(zipped, x, first, sums);
 #endif
-  dot_one_row<kCount>(weights, x->values + first, sums[0]);
+  JAXSPEC_UNROLL
+  for (int i = 0; i < kCount; i += 4) {
+    int8x16_t words[kTiles][4];
+    JAXSPEC_UNROLL
+    for (int at = 0; at < 4 * kTiles; ++at) words[at / 4][at % 4] = (int8x16_t)weights(i + at % 4, at / 4);
+    JAXSPEC_UNROLL
+    for (int r = 0; r < kRows; ++r) dot_row(words, vld1q_s8(x[r].values + first + 4 * i), sums[r]);
+  }
 }
 
 }  // namespace

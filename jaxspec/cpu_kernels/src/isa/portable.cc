@@ -8,10 +8,9 @@ namespace {
 
 constexpr int kTiles = 1;             // Vectors of outputs that share each load of an activation.
 constexpr int kFloatRows = 4;         // Rows whose float sums, two vectors each, fit in registers.
-constexpr int kRegisterRows = 1;      // The same beside a block of unpacked weights.
+constexpr int kTileRows = 1;          // The same for their integer sums.
 constexpr int kRowsAtOnce = 1;        // Rows that one instruction of `dot` multiplies: 1 or 2.
 constexpr bool kSignedBytes = false;  // Whether `dot` reads the weights' bytes as signed.
-constexpr bool kShortSums = false;    // Whether it sums pairs of products in 16 bits.
 
 JAXSPEC_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 JAXSPEC_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
@@ -46,6 +45,10 @@ JAXSPEC_INLINE void store_halves(uint16_t* to, Floats x) {
   for (int i = 0; i < kLanes; ++i) to[i] = static_cast<uint16_t>(bits[i]);
 }
 
+// Shifts each byte right. The bits that come in may be any, but the same each time.
+JAXSPEC_INLINE Words shift_bytes(Words x, int count) { return x >> count; }
+JAXSPEC_INLINE Words byte_of(Words x, int index) { return x >> (8 * index) & 255; }
+
 // Replaces each byte, which is below 16, by that entry of the table.
 JAXSPEC_INLINE Words look_up(const uint8_t* table, Words indices) {
   Words found{};
@@ -54,16 +57,17 @@ JAXSPEC_INLINE Words look_up(const uint8_t* table, Words indices) {
   return found;
 }
 
-// For each row, tile and lane: 4 * kCount weight bytes, which are below 2^kBits, times the row's activations from `first` on.
-template <int kBits, int kCount, int kRows>
-JAXSPEC_INLINE void dot(const Words (*weights)[kTiles], const ActivationBlock* x, int first, Ints (*sums)[kTiles]) {
+// Adds, for each row, tile and lane: the bytes of weights(0, tile) to weights(kCount - 1, tile), which are below
+// 2^kBits, times the row's activations from `first` on. vector/rearranging.h explains kZipped.
+template <int kBits, int kCount, int kRows, bool kZipped, class Weights>
+JAXSPEC_INLINE void dot(const Weights& weights, const ActivationBlock* x, int first, Ints (*sums)[kTiles]) {
   for (int r = 0; r < kRows; ++r) {
     for (int t = 0; t < kTiles; ++t) {
       Floats sum{};  // Exact, and every vector unit multiplies floats.
       for (int i = 0; i < kCount; ++i)
         for (int byte = 0; byte < 4; ++byte)
-          sum += to_floats(weights[i][t] >> (8 * byte) & 255) * float(x[r].values[first + 4 * i + byte]);
-      sums[r][t] = __builtin_convertvector(sum, Ints);
+          sum += to_floats(weights(i, t) >> (8 * byte) & 255) * float(x[r].values[first + 4 * i + byte]);
+      sums[r][t] += __builtin_convertvector(sum, Ints);
     }
   }
 }

@@ -18,10 +18,10 @@ namespace {
 constexpr int kTiles = 2;
 constexpr int kRowsAtOnce = 1;
 constexpr bool kSignedBytes = false;
-#if defined(__AVX512VNNI__)
-constexpr int kRegisterRows = 4;
+#if defined(__AVX512BW__) || defined(__AVXVNNI__)
+constexpr int kTileRows = 6;
 #else
-constexpr int kRegisterRows = 1;
+constexpr int kTileRows = 5;
 #endif
 
 #if defined(__AVX512BW__)
@@ -60,6 +60,14 @@ JAXSPEC_INLINE Words look_up(const uint8_t* table, Words indices) {
   return (Words)WIDE(shuffle_epi8)(repeat_table(table), (Register)indices);
 }
 
+JAXSPEC_INLINE Words shift_bytes(Words x, int count) { return x >> count; }
+
+JAXSPEC_INLINE Words byte_of(Words x, int index) {
+  if (index % 3 == 0) return x >> (8 * index) & 255;
+  static constexpr uint32_t kLowestBytes[4] = {0x80808000, 0x80808004, 0x80808008, 0x8080800c};
+  return (Words)WIDE(shuffle_epi8)((Register)x, (Register)((Words)repeat_table((const uint8_t*)kLowestBytes) + index));
+}
+
 JAXSPEC_INLINE Register four_activations(const int8_t* from) { return WIDE(set1_epi32)(load<int32_t>(from)); }
 
 // Stops the compiler from reordering a chain of sums into a tree, which needs more registers than there are.
@@ -68,8 +76,12 @@ JAXSPEC_INLINE Register pinned(Register x) {
   return x;
 }
 
-// Without VNNI, the processors that have AVX-512 multiply floats just as fast.
-#if defined(__AVX512VNNI__) || !defined(__AVX512BW__)
+// The same, and the compiler keeps these in their order too. It would otherwise finish one row before the next.
+JAXSPEC_INLINE Register in_order(Register x) {
+  asm volatile("" : "+v"(x));
+  return x;
+}
+
 #define JAXSPEC_HAS_SHORT_DOT
 // Adds to each lane's sum the products of its two signed 16-bit numbers.
 JAXSPEC_INLINE Ints add_short_dot(Ints sums, Words a, Words b) {
@@ -79,54 +91,44 @@ JAXSPEC_INLINE Ints add_short_dot(Ints sums, Words a, Words b) {
   return (Ints)pinned(WIDE(add_epi32)((Register)sums, WIDE(madd_epi16)((Register)a, (Register)b)));
 #endif
 }
-#endif
 
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-constexpr bool kShortSums = false;
-
 // Adds to each lane's sum its four unsigned bytes times its four signed ones.
 JAXSPEC_INLINE Ints add_dot(Ints sums, Words unsigned_bytes, Words signed_bytes) {
   return (Ints)WIDE(dpbusd_epi32)((Register)sums, (Register)unsigned_bytes, (Register)signed_bytes);
 }
+#endif
 
-template <int kBits, int kCount, int kRows, int kWidth>
-JAXSPEC_INLINE void dot(const Words (*weights)[kWidth], const ActivationBlock* x, int first, Ints (*sums)[kWidth]) {
+template <int kBits, int kCount, int kRows, bool kZipped, int kWidth, class Weights>
+JAXSPEC_INLINE void dot(const Weights& weights, const ActivationBlock* x, int first, Ints (*sums)[kWidth]) {
+  [[maybe_unused]] Register pairs[kRows][kWidth];
   JAXSPEC_UNROLL
   for (int i = 0; i < kCount; ++i) {
+    Register words[kWidth];
+    JAXSPEC_UNROLL
+    for (int t = 0; t < kWidth; ++t) words[t] = kRows > 1 ? pinned((Register)weights(i, t)) : (Register)weights(i, t);
     JAXSPEC_UNROLL
     for (int r = 0; r < kRows; ++r) {
       const Register four = four_activations(x[r].values + first + 4 * i);
       JAXSPEC_UNROLL
-      for (int t = 0; t < kWidth; ++t) sums[r][t] = add_dot(i ? sums[r][t] : Ints{}, weights[i][t], (Words)four);
-    }
-  }
-}
-#else
-constexpr bool kShortSums = true;
-
-// Two neighbouring activations never sum to more than 128 (see `quantize`), so a 16-bit lane
-// holds 2^(8 - kBits) pairs of products before it must be widened.
-template <int kBits, int kCount, int kRows, int kWidth>
-JAXSPEC_INLINE void dot(const Words (*weights)[kWidth], const ActivationBlock* x, int first, Ints (*sums)[kWidth]) {
-  constexpr int kRun = kCount < (256 >> kBits) ? kCount : 256 >> kBits;
-  JAXSPEC_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    Register pairs[kWidth];
-    JAXSPEC_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      const Register four = four_activations(x[r].values + first + 4 * i);
-      JAXSPEC_UNROLL
       for (int t = 0; t < kWidth; ++t) {
-        const Register products = WIDE(maddubs_epi16)((Register)weights[i][t], four);
-        pairs[t] = i % kRun ? pinned(WIDE(add_epi16)(pairs[t], products)) : products;
-        if ((i + 1) % kRun) continue;
-        const Register widened = WIDE(madd_epi16)(pairs[t], WIDE(set1_epi16)(1));
-        sums[r][t] = (Ints)(i < kRun ? widened : pinned(WIDE(add_epi32)((Register)sums[r][t], widened)));
+        Ints& sum = sums[r][t];
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+        sum = add_dot(sum, (Words)words[t], (Words)four);
+        if (kRows > 1) sum = (Ints)in_order((Register)sum);
+#else
+        // So many pairs of products fit a 16-bit lane: see `bounds_pairs`.
+        constexpr int kRun = kCount < (256 >> kBits) ? kCount : 256 >> kBits;
+        const Register products = WIDE(maddubs_epi16)(words[t], four);
+        Register& pair = pairs[r][t];
+        pair = i % kRun ? WIDE(add_epi16)(pair, products) : products;
+        pair = kRows > 1 ? in_order(pair) : pinned(pair);
+        if ((i + 1) % kRun == 0) sum = (Ints)pinned((Register)(sum + (Ints)WIDE(madd_epi16)(pair, WIDE(set1_epi16)(1))));
+#endif
       }
     }
   }
 }
-#endif
 
 }  // namespace
 }  // namespace jaxspec

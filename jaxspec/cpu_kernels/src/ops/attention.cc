@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cmath>
 #include <cstring>
 #include <vector>
 
+#include "../scalar_math.h"
 #include "../scratch.h"
 #include "../thread_pool.h"
 
@@ -14,11 +14,10 @@ namespace {
 
 constexpr int kBatchQueries = 48;  // Queries that share one reading of a chunk.
 constexpr int kTasksPerThread = 8;
-constexpr int kValuesWorthSharing = 8192;
 
-// Neighbouring rows of one span, with all query heads of one key head.
+// Neighbouring queries of one span and one key head. They are numbered by row, and within a row by head.
 struct Batch {
-  int span, kv_head, first_row, rows;
+  int span, kv_head, first, count;
   int first_chunk, chunks;
   size_t partials_at;
 };
@@ -62,13 +61,16 @@ class Attention {
     page_bytes_ = static_cast<size_t>(squares_) * square_bytes(c_.cache_type);
     const int new_heads = c_.borrows ? 0 : c_.keys_as_values ? c_.kv_heads : 2 * c_.kv_heads;
     qkv_pitch_ = (c_.heads + new_heads) * c_.head_size;
-    if (!c_.heads) return write_all();
+    written_pages_ = 0;
+    for (const Span* span = c_.rows.spans; span < c_.rows.spans + c_.rows.span_count; ++span)
+      written_pages_ = std::max(written_pages_, ceil_div(span->start % kPageTokens + span->count, kPageTokens));
+    if (!c_.heads) return parallel_for(writing_tasks(), [this](int task) { write_page(task); });
     plan_batches();
     plan_tasks();
-    // With one batch for each key head, a chunk has one reader, who can write its new positions without a barrier.
+    // With one batch for each key head, a chunk has one reader, who can write its new positions.
     readers_write_ = !c_.borrows && static_cast<int>(batches_.size()) == c_.kv_heads;
-    if (!c_.borrows && !readers_write_) write_all();
-    parallel_for(tasks_.size(), [this](int task) { run_task(task); });
+    parallel_after(c_.borrows || readers_write_ ? 0 : writing_tasks(), [this](int task) { write_page(task); }, tasks_.size(),
+                   [this](int task) { run_task(task); });
   }
 
  private:
@@ -78,10 +80,12 @@ class Attention {
   }
   const int32_t* table_of(const Span& span) const { return c_.page_table + static_cast<size_t>(span.slot) * c_.pages_per_slot; }
   const float* qkv_of(size_t row) const { return c_.qkv + row * qkv_pitch_; }
-  int first_seen(const Span& span, int row) const {
-    return c_.window ? std::max(0, span.start + (c_.window_from_start ? 0 : row + 1) - c_.window) : 0;
+  size_t row_of(const Batch& batch, int i) const { return batch.span * c_.rows.width + (batch.first + i) / group_; }
+  int head_of(const Batch& batch, int i) const { return batch.kv_head * group_ + (batch.first + i) % group_; }
+  int first_seen(const Span& span, int query) const {
+    return c_.window ? std::max(0, span.start + (c_.window_from_start ? 0 : query / group_ + 1) - c_.window) : 0;
   }
-  int last_seen(const Span& span, int row) const { return span.start + (c_.sees_span ? span.count - 1 : row); }
+  int last_seen(const Span& span, int query) const { return span.start + (c_.sees_span ? span.count - 1 : query / group_); }
 
   size_t partial_size(int count) const { return squares_ * slab_pitch(count) + 2 * ceil_div(count, kBlock) * kBlock; }
   Partial partial_at(float* memory, int count) const {
@@ -90,20 +94,26 @@ class Attention {
   }
   // Chunk 0's also takes the merged result.
   Partial stored_partial(const Batch& batch, int chunk) const {
-    const int count = batch.rows * group_;
-    return partial_at(partials_ + batch.partials_at + chunk * partial_size(count), count);
+    return partial_at(partials_ + batch.partials_at + chunk * partial_size(batch.count), batch.count);
   }
 
+  // In a short text, the queries are divided further, until each thread has some.
   void plan_batches() {
     batches_.clear();
+    const auto chunks_of = [this](const Span& span, int first, int end) {
+      return last_seen(span, end - 1) / kChunkTokens + 1 - first_seen(span, first) / kChunkTokens;
+    };
+    int chunks = 0;
+    for (const Span* span = c_.rows.spans; span < c_.rows.spans + c_.rows.span_count; ++span)
+      if (span->count) chunks += c_.kv_heads * chunks_of(*span, 0, span->count * group_);
+    const int least_parts = ceil_div(thread_count(), std::max(chunks, 1));
     for (int s = 0; s < c_.rows.span_count; ++s) {
       const Span& span = c_.rows.spans[s];
-      const int parts = ceil_div(span.count, std::max(1, kBatchQueries / group_));
+      const int queries = span.count * group_, parts = std::clamp(least_parts, ceil_div(queries, kBatchQueries), queries);
       for (int kv_head = 0; kv_head < c_.kv_heads; ++kv_head) {
         for (int part = 0; part < parts; ++part) {
-          const int row = span.count * part / parts, end = span.count * (part + 1) / parts;
-          const int first = first_seen(span, row) / kChunkTokens;
-          batches_.push_back({s, kv_head, row, end - row, first, last_seen(span, end - 1) / kChunkTokens + 1 - first, 0});
+          const int first = queries * part / parts, end = queries * (part + 1) / parts;
+          batches_.push_back({s, kv_head, first, end - first, first_seen(span, first) / kChunkTokens, chunks_of(span, first, end), 0});
         }
       }
     }
@@ -123,7 +133,7 @@ class Attention {
       batch.partials_at = floats;
       for (int chunk = 0; chunk < batch.chunks; chunk += step) {
         tasks_.push_back({b, chunk, step});
-        floats += partial_size(batch.rows * group_);
+        floats += partial_size(batch.count);
       }
       new (progress_ + b) Progress;
     }
@@ -168,26 +178,19 @@ class Attention {
   }
 
   // A task writes one page, since the tokens of a page share cache lines.
-  void write_all() const {
-    int live = 0, pages = 0;
-    for (int s = 0; s < c_.rows.span_count; ++s) {
-      const Span& span = c_.rows.spans[s];
-      live += span.count, pages = std::max(pages, ceil_div(span.start % kPageTokens + span.count, kPageTokens));
-    }
-    const bool worthwhile = 2 * live * c_.kv_heads * c_.head_size > kValuesWorthSharing;
-    parallel_for_if(worthwhile, c_.rows.span_count * c_.kv_heads * pages, [&](int i) {
-      const int s = i / pages / c_.kv_heads, from = (c_.rows.spans[s].start / kPageTokens + i % pages) * kPageTokens;
-      write(s, i / pages % c_.kv_heads, from, from + kPageTokens);
-    });
+  int writing_tasks() const { return c_.rows.span_count * c_.kv_heads * written_pages_; }
+  void write_page(int task) const {
+    const int s = task / written_pages_ / c_.kv_heads, from = (c_.rows.spans[s].start / kPageTokens + task % written_pages_) * kPageTokens;
+    write(s, task / written_pages_ % c_.kv_heads, from, from + kPageTokens);
   }
 
   void gather_queries(const Batch& batch, Workspace& own) const {
-    const int count = batch.rows * group_, pitch = slab_pitch(count);
+    const int count = batch.count, pitch = slab_pitch(count);
     float* const queries = own.queries = own.query_memory.reserve(squares_ * pitch);
     alignas(64) float query[kMaxHeadSize];
     for (int i = 0; i < count; ++i) {
-      const size_t row = batch.span * c_.rows.width + batch.first_row + i / group_;
-      load_head(qkv_of(row), c_.heads, batch.kv_head * group_ + i % group_, c_.query_norm, row, query);
+      const size_t row = row_of(batch, i);
+      load_head(qkv_of(row), c_.heads, head_of(batch, i), c_.query_norm, row, query);
       for (int slab = 0; slab < squares_; ++slab)
         scale_block(query + slab * kBlock, c_.scale, queries + slab * pitch + i * kBlock);
     }
@@ -198,8 +201,8 @@ class Attention {
   PageList keys_of(const Batch& batch, int chunk) const {
     const Span& span = span_of(batch);
     const int origin = (batch.first_chunk + chunk) * kChunkTokens;
-    const int first = std::max(origin, first_seen(span, batch.first_row)) / kPageTokens;
-    const int last = std::min(origin + kChunkTokens - 1, last_seen(span, batch.first_row + batch.rows - 1)) / kPageTokens;
+    const int first = std::max(origin, first_seen(span, batch.first)) / kPageTokens;
+    const int last = std::min(origin + kChunkTokens - 1, last_seen(span, batch.first + batch.count - 1)) / kPageTokens;
     return {pages_of(batch.kv_head, false), table_of(span) + first, last + 1 - first};
   }
 
@@ -212,13 +215,10 @@ class Attention {
     const Batch& batch = batches_[b];
     const Span& span = span_of(batch);
     const PageList keys = keys_of(batch, chunk), values{pages_of(batch.kv_head, true), keys.numbers, keys.count};
-    const int count = batch.rows * group_, origin = (keys.numbers - table_of(span)) * kPageTokens;
+    const int count = batch.count, origin = (keys.numbers - table_of(span)) * kPageTokens;
     if (readers_write_) write(batch.span, batch.kv_head, origin, origin + keys.count * kPageTokens);
     int *first = own.range_memory.reserve(2 * count), *last = first + count;
-    for (int row = 0; row < batch.rows; ++row) {
-      std::fill_n(first + row * group_, group_, first_seen(span, batch.first_row + row) - origin);
-      std::fill_n(last + row * group_, group_, last_seen(span, batch.first_row + row) - origin);
-    }
+    for (int i = 0; i < count; ++i) first[i] = first_seen(span, batch.first + i) - origin, last[i] = last_seen(span, batch.first + i) - origin;
     float* scores = own.score_memory.reserve((keys.count + 1) * slab_pitch(count));
     float* peaks = scores + keys.count * slab_pitch(count);
     cache_->attend({own.queries, first, last, count, c_.head_size, keys, values, keys_after(b, chunk), scores, peaks, result});
@@ -233,7 +233,7 @@ class Attention {
     Progress& progress = progress_[task.batch];
     if (own.batch_id != first_batch_id_ + task.batch) gather_queries(batch, own);
     own.batch_id = first_batch_id_ + task.batch;
-    const int count = batch.rows * group_, end = task.chunk + task.chunks;
+    const int count = batch.count, end = task.chunk + task.chunks;
     const Partial sum = stored_partial(batch, 0), latest = partial_at(own.partial_memory.reserve(partial_size(count)), count);
     if (progress.merged.load(std::memory_order_acquire) == task.chunk) {
       for (int chunk = task.chunk; chunk < end; ++chunk) {
@@ -251,23 +251,23 @@ class Attention {
   }
 
   void finish(const Batch& batch, const Partial& sum) const {
-    const int count = batch.rows * group_, size = c_.head_size, pitch = slab_pitch(count);
+    const int count = batch.count, size = c_.head_size, pitch = slab_pitch(count);
     alignas(64) float out[kMaxHeadSize];
     for (int i = 0; i < count; ++i) {
-      const int head = batch.kv_head * group_ + i % group_;
-      const size_t row = batch.span * c_.rows.width + batch.first_row + i / group_;
-      const float sink = c_.sinks ? std::exp(c_.sinks[head] - sum.maxima[i]) : 0;
+      const int head = head_of(batch, i);
+      const float sink = c_.sinks ? scalar::exp(c_.sinks[head] - sum.maxima[i]) : 0;
       const float inverse = 1 / (sum.totals[i] + sink);
       for (int slab = 0; slab < squares_; ++slab)
         scale_block(sum.outputs + slab * pitch + i * kBlock, inverse, out + slab * kBlock);
       hadamard(out, size, c_.value_rotation);
-      std::memcpy(c_.output + (row * c_.heads + head) * size, out, size * sizeof(float));
+      std::memcpy(c_.output + (row_of(batch, i) * c_.heads + head) * size, out, size * sizeof(float));
     }
   }
 
   AttentionCall c_;
   const CacheKernels* cache_;
   int group_, squares_;
+  int written_pages_;  // The most of any span.
   size_t page_bytes_, qkv_pitch_;
   bool readers_write_;
   uint64_t first_batch_id_;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "../kernels.h"
+#include "../scalar_math.h"
 #include "../scratch.h"
 #include "../thread_pool.h"
 
@@ -87,9 +88,9 @@ class DeltaRule {
     const Columns strength{channels_ + values_ + head, channels_ + head, 1};
     const Columns decay{strength.input + c_.value_heads, strength.journal + c_.value_heads, 1};
     for (int t = 0; t < tokens_; ++t) {
-      strengths[t] = 1 / (1 + std::exp(-*read(strength, advance_.before + t)));
+      strengths[t] = scalar::sigmoid(*read(strength, advance_.before + t));
       const float x = *read(decay, advance_.before + t) + c_.decay[c_.value_heads + head];
-      decays[t] = std::exp(c_.decay[head] * (std::max(x, 0.f) + std::log1p(std::exp(-std::fabs(x)))));
+      decays[t] = scalar::exp(c_.decay[head] * (std::max(x, 0.f) + scalar::log1p(scalar::exp(-std::fabs(x)))));
     }
     record(strength), record(decay);
   }

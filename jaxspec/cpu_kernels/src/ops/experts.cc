@@ -1,10 +1,10 @@
 #include "experts.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 #include <vector>
 
+#include "../scalar_math.h"
 #include "../scratch.h"
 #include "../thread_pool.h"
 
@@ -14,8 +14,6 @@ namespace {
 constexpr int kValuesWorthSharing = 16384;
 
 FetchExperts fetch_experts = nullptr;
-
-float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
 struct Choice {
   int expert;
@@ -67,7 +65,7 @@ class Experts {
     const float* logits = logits_of(live_[i]);
     Choice* best = &choices_[i * c_.chosen];
     for (int expert = 0; expert < c_.experts; ++expert) {
-      const float score = (c_.sigmoid ? sigmoid(logits[expert]) : logits[expert]) + (c_.choice_bias ? c_.choice_bias[expert] : 0);
+      const float score = (c_.sigmoid ? scalar::sigmoid(logits[expert]) : logits[expert]) + (c_.choice_bias ? c_.choice_bias[expert] : 0);
       int rank = std::min(expert, c_.chosen);
       for (; rank > 0 && score > best[rank - 1].weight; --rank)
         if (rank < c_.chosen) best[rank] = best[rank - 1];
@@ -75,7 +73,7 @@ class Experts {
     }
 
     const float peak = *std::max_element(logits, logits + c_.experts);
-    const auto mass = [&](int expert) { return c_.sigmoid ? sigmoid(logits[expert]) : std::exp(logits[expert] - peak); };
+    const auto mass = [&](int expert) { return c_.sigmoid ? scalar::sigmoid(logits[expert]) : scalar::exp(logits[expert] - peak); };
     float total = 0;
     if (c_.renormalize) for (int rank = 0; rank < c_.chosen; ++rank) total += mass(best[rank].expert);
     else if (c_.sigmoid) total = 1;
@@ -137,7 +135,7 @@ class Experts {
       if (holds(choice.expert))
         kernels().add_scaled(results_ + static_cast<size_t>(choice.place) * pitch_, choice.weight, c_.width, c_.output + at);
     }
-    if (c_.shared) kernels().add_scaled(c_.shared + at, sigmoid(logits_of(live_[i])[c_.experts]), c_.width, c_.output + at);
+    if (c_.shared) kernels().add_scaled(c_.shared + at, scalar::sigmoid(logits_of(live_[i])[c_.experts]), c_.width, c_.output + at);
   }
 
   ExpertsCall c_;

@@ -12,6 +12,7 @@ namespace jaxspec {
 namespace {
 
 constexpr int kGroupRows = 128;  // Rows that share one unpacking of the weights.
+constexpr int kLeastPartRows = 32;
 // With several groups, a task's weights stay in the second-level cache while each group passes them.
 constexpr size_t kTiledTaskBytes = 256 << 10;
 constexpr size_t kStreamedTaskBytes = 16 << 10;
@@ -26,7 +27,7 @@ struct Group {
   size_t first;  // Its place among all rows of the call.
 };
 
-// Some panels of one segment, for all groups of one product.
+// Some panels of one segment, for some groups of one product.
 struct Task {
   const Segment* segments;
   int segment, first_panel, end_panel, first_output;
@@ -51,18 +52,24 @@ class Linear {
   void run(const Product* products, int count, int columns, const Norm& norm, Activation activation, float scale) {
     columns_ = columns, norm_ = norm, activation_ = activation, scale_ = scale;
     groups_.clear(), tasks_.clear(), row_count_ = 0;
-    for (int i = 0; i < count; ++i) plan(products[i]);
+    for (int i = 0; i < count; ++i) plan(products[i], ceil_div(kTasksPerThread * thread_count(), count));
     if (groups_.empty()) return;
     count_work(products, count);
-    prepare_inputs(products[0]);
-    parallel_for(tasks_.size(), [this](int task) { multiply(tasks_[task]); }, &next_starts(products, count));
+    place_inputs(products[0]);
+    const auto prepare = [&](int i) { prepare_row(products->segments, *places_[i].first, places_[i].second); };
+    const int shared_rows = row_count_ * columns_ > kValuesWorthSharing && row_count_ > 1 ? row_count_ : 0;
+    for (size_t i = shared_rows; i < row_count_; ++i) prepare(i);
+    parallel_after(shared_rows, prepare, tasks_.size(), [this](int task) { multiply(tasks_[task]); }, &next_starts(products, count));
   }
 
  private:
-  void plan(const Product& product) {
+  void plan(const Product& product, int wanted_tasks) {
     if (product.row_count == 0) return;
     const int first_group = groups_.size();
-    for (int done = 0, left = ceil_div(product.row_count, kGroupRows); left > 0; --left) {
+    // With too few panels for the threads, a prompt's rows are divided too.
+    const int all_panels = ceil_div(product.segments->outputs, kPanel);
+    const int row_parts = std::clamp(product.row_count / kLeastPartRows, 1, ceil_div(wanted_tasks, all_panels));
+    for (int done = 0, left = std::max(row_parts, ceil_div(product.row_count, kGroupRows)); left > 0; --left) {
       const int count = (product.row_count - done) / left;
       groups_.push_back({product.rows + done, count, row_count_});
       done += count, row_count_ += count;
@@ -73,9 +80,11 @@ class Linear {
       const Segment& segment = product.segments[s];
       const int panels = ceil_div(segment.outputs, kPanel);
       const int fitting = task_bytes / (fused * kPanel * row_bytes(segment.type, columns_));
-      const int step = std::max(1, std::min(fitting, panels / (kTasksPerThread * thread_count())));
+      const int step = std::max(1, std::min(fitting, panels / wanted_tasks));
+      const int group_step = row_parts > 1 ? 1 : end_group - first_group;
       for (int panel = 0; panel < panels; panel += step)
-        tasks_.push_back({product.segments, s, panel, std::min(panels, panel + step), first_output, first_group, end_group});
+        for (int group = first_group; group < end_group; group += group_step)
+          tasks_.push_back({product.segments, s, panel, std::min(panels, panel + step), first_output, group, group + group_step});
     }
   }
 
@@ -83,8 +92,8 @@ class Linear {
     // Several products are a mixture's experts, which differ from one pass to the next.
     if (count > 1) return order_.pass_over();
     starts_.clear();
-    for (int thread = 0; thread < thread_count(); ++thread)
-      starts_.push_back(start_of(tasks_[first_task(tasks_.size(), thread, thread_count())]));
+    for (int thread = 0, threads = threads_for(tasks_.size()); thread < threads; ++thread)
+      starts_.push_back(start_of(tasks_[first_task(tasks_.size(), thread, threads)]));
     return order_.arrive(products->segments->weights, starts_);
   }
 
@@ -113,8 +122,8 @@ class Linear {
     return is_float(segment.type) ? float_pitch(columns_) * sizeof(float) : columns_ / kBlock * sizeof(ActivationBlock);
   }
 
-  // Normalises and quantises each row, once for every kind of activation that a segment takes.
-  void prepare_inputs(const Product& shape) {
+  // Each row is normalised and quantised once for every kind of activation that a segment takes.
+  void place_inputs(const Product& shape) {
     offsets_.clear(), distinct_.clear(), places_.clear();
     size_t bytes = 0;
     for (int s = 0; s < shape.segment_count; ++s) {
@@ -129,8 +138,6 @@ class Linear {
     inputs_ = input_memory_.reserve(bytes);
     for (const Group& group : groups_)
       for (int r = 0; r < group.count; ++r) places_.push_back({&group, r});
-    parallel_for_if(row_count_ * columns_ > kValuesWorthSharing, row_count_,
-                    [&](int i) { prepare_row(shape.segments, *places_[i].first, places_[i].second); });
   }
 
   void prepare_row(const Segment* segments, const Group& group, int row) const {

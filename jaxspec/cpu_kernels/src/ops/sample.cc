@@ -8,6 +8,7 @@
 
 #include "../kernels.h"
 #include "../noise.h"
+#include "../scalar_math.h"
 #include "../scratch.h"
 
 namespace jaxspec {
@@ -92,7 +93,7 @@ Sampled sample(const float* logits, int size, const SamplerSettings& s, const in
   if (random && s.top_k > 0 && s.top_k < static_cast<uint32_t>(size)) floor = just_below(kth_largest(logits, size, s.top_k));
   if (nucleus || (random && s.min_p > 0)) peak = k.maximum(logits, size);
   if (nucleus) allowed_mass = s.top_p * k.mass_above(logits, size, floor, peak, s.temperature);
-  if (random && s.min_p > 0) floor = std::max(floor, just_below(peak + s.temperature * std::log(s.min_p)));
+  if (random && s.min_p > 0) floor = std::max(floor, just_below(peak + s.temperature * scalar::log(s.min_p)));
 
   // Top-p needs no sort: if a winner lies outside the nucleus, so does all below it, and the race is rerun above it.
   for (;;) {

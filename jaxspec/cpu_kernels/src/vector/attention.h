@@ -33,7 +33,7 @@ void mask_page(const ChunkQuery& q, int page, float* scores, Floats* peaks) {
   for (int i = 0; i < q.count; ++i, scores += kBlock) {
     for (int at = 0; at < kPageTokens; at += kLanes) {
       const Ints position = kLaneNumbers + (page * kPageTokens + at);
-      const Floats seen = (position >= q.first[i]) & (position <= q.last[i]) ? load<Floats>(scores + at) : splat(-kInfinity);
+      const Floats seen = ((position >= q.first[i]) & (position <= q.last[i])) ? load<Floats>(scores + at) : splat(-kInfinity);
       store(scores + at, seen);
       peaks[i] = max(peaks[i], seen);
     }
@@ -42,16 +42,17 @@ void mask_page(const ChunkQuery& q, int page, float* scores, Floats* peaks) {
 
 // Turns a query's scores into weights, and returns their sum.
 JAXSPEC_INLINE float weigh_scores(float* scores, ptrdiff_t pitch, int pages, float peak) {
-  Floats sum{};
+  Total total;
   for (int page = 0; page < pages; ++page, scores += pitch) {
     JAXSPEC_UNROLL
-    for (int at = 0; at < kPageTokens; at += kFloatStripe) {
-      const Floats low = weight_of(load<Floats>(scores + at) - peak), high = weight_of(load<Floats>(scores + at + kLanes) - peak);
-      store(scores + at, low), store(scores + at + kLanes, high);
-      sum += low + high;
+    for (int at = 0; at < Total::kStep; at += kLanes) {
+      float *first = scores + at, *second = first + Total::kStep;
+      const Floats low = weight_of(load<Floats>(first) - peak), high = weight_of(load<Floats>(second) - peak);
+      store(first, low), store(second, high);
+      total.lanes(at) += low + high;
     }
   }
-  return sum_lanes(sum)[0];
+  return total.sum();
 }
 
 void soften(const ChunkQuery& q) {

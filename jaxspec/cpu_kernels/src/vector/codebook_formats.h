@@ -67,12 +67,12 @@ struct CodebookFormat : Coding<Levels::kCodeBits, Levels::kZeroCode, kPartCount>
   static constexpr int kFactorAt = kScalesAt + 4 * kPartCount;
   static_assert(kFactorAt + 2 == layout_of(kType).bytes);
 
-  static JAXSPEC_INLINE void unpack(Fields fields, int n, Unpacked& out) {
-    JAXSPEC_UNROLL
-    for (int part = 0; part < kPartCount; ++part) {
-      const Words scale = fields.word(kScalesAt + 4 * part) >> (4 * n) & (kSigns == Signs::kInScale ? 7 : 15);
-      out.scales[part] = fields.half(kFactorAt) * fma(to_floats(scale), splat(2 * Levels::kUnit), splat(Levels::kUnit));
-    }
+  static JAXSPEC_INLINE Floats scale(Fields fields, int n, int part) {
+    const Words steps = fields.word(kScalesAt + 4 * part) >> (4 * n) & (kSigns == Signs::kInScale ? 7 : 15);
+    return fields.half(kFactorAt) * fma(to_floats(steps), splat(2 * Levels::kUnit), splat(Levels::kUnit));
+  }
+
+  static JAXSPEC_INLINE void all_codes(Fields fields, int n, Words* codes) {
     Words entries[4 * kIndexWords];
     JAXSPEC_UNROLL
     for (int i = 0; i < kIndexWords; ++i) {
@@ -83,13 +83,13 @@ struct CodebookFormat : Coding<Levels::kCodeBits, Levels::kZeroCode, kPartCount>
     if constexpr (Levels::kEntrySize == 4) {
       JAXSPEC_UNROLL
       for (int i = 0; i < 8; ++i)
-        out.codes[i] = look_up(Levels::kCodes, entries[i] | bits<1>(fields.word(kSignsAt + 4 * n), i / 2 + i % 2 * 4, 3));
+        codes[i] = look_up(Levels::kCodes, entries[i] | bits<1>(fields.word(kSignsAt + 4 * n), i / 2 + i % 2 * 4, 3));
     } else {
       JAXSPEC_UNROLL
       for (int i = 0; i < 4; ++i) {
         const Words both = entries[i] | (signs_of_entry(fields, n, i) & 0x44444444);
-        out.codes[2 * i] = look_up(Levels::kCodes, low_halves(both));
-        out.codes[2 * i + 1] = look_up(Levels::kCodes, low_halves(both >> 4));
+        codes[2 * i] = look_up(Levels::kCodes, low_halves(both));
+        codes[2 * i + 1] = look_up(Levels::kCodes, low_halves(both >> 4));
       }
     }
   }

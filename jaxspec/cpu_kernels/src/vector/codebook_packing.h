@@ -110,11 +110,11 @@ JAXSPEC_INLINE Words swap_bits(Words x, uint32_t mask, int distance) {
 JAXSPEC_INLINE Words regroup_signs(Words signs) { return swap_bits(swap_bits(signs, 0x00aa00aa, 7), 0x0000cccc, 14); }
 
 template <WeightType kType>
-void rearrange_codebook_block(const uint8_t* interleaved, uint8_t* packed) {
+void rearrange_codebook_block(Fields stored, uint8_t* packed) {
   using F = Format<kType>;
   Words words[F::kFactorAt / 4] = {};
   for (int n = 0; n < 8; ++n) {
-    const CodebookFields fields = read_fields<kType>({interleaved}, n);
+    const CodebookFields fields = read_fields<kType>(stored, n);
     for (int i = 0; i < F::kIndexWords; ++i) {
       const int word = F::kIndexWords * n + i;
       words[word] = fields.low[i];
@@ -128,13 +128,7 @@ void rearrange_codebook_block(const uint8_t* interleaved, uint8_t* packed) {
   }
   for (int i = 0; i < F::kSignsAt / 4; ++i) words[i] = in_search_order(words[i]);
   std::memcpy(packed, words, sizeof words);
-  copy_factors<kType>({interleaved}, packed + sizeof words);
-}
-
-template <WeightType kType>
-constexpr decltype(MatmulKernels::rearrange) rearranger() {
-  if constexpr (has_codebook(kType)) return rearrange_codebook_block<kType>;
-  else return nullptr;
+  copy_factors<kType>(stored, packed + sizeof words);
 }
 
 }  // namespace

@@ -5,15 +5,12 @@ namespace jaxspec {
 namespace {
 
 void normalize(const float* x, int size, const float* scale, const float* bias, float epsilon, bool centered, float* out) {
-  Floats sum{}, squares{};
-  if (centered)
-    for (int at = 0; at < size; at += kLanes) sum += load_within(x, at, size, 0);
-  const float mean = sum_lanes(sum)[0] / size;
-  for (int at = 0; at < size; at += kLanes) {
+  const float mean = Total::of(centered ? size : 0, [&](Floats& sum, int at) { sum += load_within(x, at, size, 0); }) / size;
+  const float squares = Total::of(size, [&](Floats& sum, int at) {
     const Floats deviation = load_within(x, at, size, mean) - mean;
-    squares = fma(deviation, deviation, squares);
-  }
-  const float inverse = 1.f / __builtin_sqrtf(sum_lanes(squares)[0] / size + epsilon);
+    sum = fma(deviation, deviation, sum);
+  });
+  const float inverse = 1.f / __builtin_sqrtf(squares / size + epsilon);
   for (int at = 0; at < size; at += kLanes) {
     const Floats scaled = (load_within(x, at, size, 0) - mean) * inverse * load_within(scale, at, size, 0);
     store_within(out, at, size, bias ? scaled + load_within(bias, at, size, 0) : scaled);

@@ -42,6 +42,36 @@ JAXSPEC_INLINE Floats max_lanes(Floats x) {
   else return max_lanes<kStride / 2>(max(x, swap_lanes<kStride>(x)));
 }
 
+// A sum that is rounded in the same order at every width of vector: as if in 16 lanes.
+class Total {
+ public:
+  static constexpr int kStep = 16;
+
+  // The lanes that take the values from `at` on. They stay in registers if the compiler knows `at` modulo kStep.
+  JAXSPEC_INLINE Floats& lanes(int at) { return parts_[at / kLanes % kParts]; }
+
+  JAXSPEC_INLINE float sum() const {
+    if constexpr (kParts == 1) return sum_lanes(parts_[0])[0];
+    else if constexpr (kParts == 2) return sum_lanes(parts_[0] + parts_[1])[0];
+    else return sum_lanes((parts_[0] + parts_[2]) + (parts_[1] + parts_[3]))[0];
+  }
+
+  // Calls add(lanes, at) for each vector of `size` values.
+  template <class Add>
+  static JAXSPEC_INLINE float of(int size, const Add& add) {
+    Total total;
+    for (int at = 0; at < size; at += kStep) {
+      JAXSPEC_UNROLL
+      for (int i = 0; i < kStep; i += kLanes) add(total.lanes(i), at + i);
+    }
+    return total.sum();
+  }
+
+ private:
+  static constexpr int kParts = kStep / kLanes;
+  Floats parts_[kParts] = {};
+};
+
 JAXSPEC_INLINE Floats add(Floats a, Floats b) { return a + b; }
 
 // Lane i of the result combines all lanes of vectors[i]. That takes half the steps of reducing each on its own.

@@ -29,17 +29,15 @@ JAXSPEC_INLINE void hide(T& value) {
 
 // The integer part of a matmul on 4-bit weights, with nothing to unpack or scale. Returns its multiply-adds.
 int64_t spin_bytes(int repeats) {
-  constexpr int kRows = kRegisterRows > kRowsAtOnce ? kRegisterRows : kRowsAtOnce;
-  Words tiles[kTiles] = {}, codes[8][kTiles];
+  constexpr int kRows = kTileRows;
+  Words tiles[kTiles] = {};
   hide(tiles);
-  JAXSPEC_UNROLL
-  for (int i = 0; i < 8 * kTiles; ++i) codes[i / kTiles][i % kTiles] = tiles[i % kTiles];
   ActivationBlock x[kRows] = {};
   Ints total{};
   for (int repeat = 0; repeat < repeats; ++repeat) {
     hide(x);
-    Ints products[kRows][kTiles];
-    dot<4, 8, kRows>(codes, x, 0, products);
+    Ints products[kRows][kTiles] = {};
+    dot<4, 8, kRows, kRowsAtOnce == 2>([&](int, int t) JAXSPEC_INLINE_LAMBDA { return tiles[t]; }, x, 0, products);
     Ints all{};
     JAXSPEC_UNROLL
     for (int i = 0; i < kRows * kTiles; ++i) all ^= products[i / kTiles][i % kTiles];

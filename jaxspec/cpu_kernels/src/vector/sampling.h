@@ -14,12 +14,10 @@ float maximum(const float* x, int size) {
 
 float mass_above(const float* x, int size, float floor, float peak, float temperature) {
   const float inverse = 1.f / temperature;
-  Floats sum{};
-  for (int at = 0; at < size; at += kLanes) {
+  return Total::of(size, [&](Floats& sum, int at) {
     const Floats value = load_within(x, at, size, -kInfinity);
     if (any_above(value, floor)) sum += value > floor ? exp((value - peak) * inverse) : Floats{};
-  }
-  return sum_lanes(sum)[0];
+  });
 }
 
 constexpr float kLargestNoise = 22.2f;  // -log(2^-32), rounded up.
@@ -42,7 +40,7 @@ Winners race(const float* x, int size, float floor, float temperature, NoiseKey 
     if (!any_above(bound, second)) continue;
     for (int lane = 0; lane < kLanes; ++lane) {
       if (!(bound[lane] > second && value[lane] > floor)) continue;
-      const float noise = temperature > 0 ? -__builtin_logf(-__builtin_log1pf(-u[lane])) : 0;
+      const float noise = temperature > 0 ? -__builtin_log(-__builtin_log1p(-u[lane])) : 0;
       const float score = value[lane] + temperature * noise;
       if (score > best) second = best, winners.second = winners.best, best = score, winners.best = at + lane;
       else if (score > second) second = score, winners.second = at + lane;

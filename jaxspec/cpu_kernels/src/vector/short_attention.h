@@ -63,9 +63,9 @@ JAXSPEC_INLINE void read_scales(const uint8_t* key_page, float* key_scales, floa
   }
 }
 
-// From a row's largest magnitudes, and the sums of its magnitudes.
-JAXSPEC_INLINE float scale_for_row(Floats peaks, Floats sums) {
-  return max(splat(1e-30f), max(max_lanes(peaks) * (1 / kLargestShort), sum_lanes(sums) * (1 / kLargestRowSum)))[0];
+// From a row's largest magnitudes, and the sum of its magnitudes.
+JAXSPEC_INLINE float scale_for_row(Floats peaks, float sum) {
+  return max(splat(1e-30f), max(max_lanes(peaks) * (1 / kLargestShort), splat(sum) * (1 / kLargestRowSum)))[0];
 }
 
 // In place: in each slab a row starts with its words, and in the first its scale follows them.
@@ -83,12 +83,12 @@ JAXSPEC_INLINE void round_row(float* row, int slabs, ptrdiff_t pitch, float scal
 void round_queries(float* queries, int count, int head_size) {
   const int slabs = (head_size + kBlock - 1) / kBlock, pitch = slab_pitch(count);
   for (int i = 0; i < count; ++i, queries += kBlock) {
-    Floats peaks{}, sums{};
-    for (int at = 0; at < slabs * kBlock; at += kLanes) {
+    Floats peaks{};
+    const float sum = Total::of(slabs * kBlock, [&](Floats& sums, int at) {
       const Floats magnitudes = abs(load<Floats>(queries + at / kBlock * pitch + at % kBlock));
       peaks = max(peaks, magnitudes), sums += magnitudes;
-    }
-    round_row(queries, slabs, pitch, scale_for_row(peaks, sums));
+    });
+    round_row(queries, slabs, pitch, scale_for_row(peaks, sum));
   }
 }
 
@@ -99,7 +99,8 @@ void soften_and_round(const ChunkQuery& q, const float* value_scales) {
   for (int i = 0; i < q.count; ++i) q.result.maxima[i] = max_lanes(peaks[i])[0];
   for (int i = 0; i < q.count; ++i) {
     const float largest = q.result.maxima[i];
-    Floats total{}, peak{}, sum{};
+    Total total, sum;
+    Floats peak{};
     for (int page = 0; page < pages; ++page) {
       float* scores = q.scores + page * pitch + i * kBlock;
       JAXSPEC_UNROLL
@@ -107,11 +108,11 @@ void soften_and_round(const ChunkQuery& q, const float* value_scales) {
         const Floats weights = weight_of(load<Floats>(scores + at) - largest);
         const Floats scaled = weights * load<Floats>(value_scales + page * kPageTokens + at);
         store(scores + at, scaled);
-        total += weights, peak = max(peak, scaled), sum += scaled;
+        total.lanes(at) += weights, peak = max(peak, scaled), sum.lanes(at) += scaled;
       }
     }
-    q.result.totals[i] = sum_lanes(total)[0];
-    q.peaks[i] = scale_for_row(peak, sum);
+    q.result.totals[i] = total.sum();
+    q.peaks[i] = scale_for_row(peak, sum.sum());
   }
   for (int i = 0; i < q.count; ++i) round_row(q.scores + i * kBlock, pages, pitch, q.peaks[i]);
 }
@@ -135,7 +136,8 @@ __attribute__((noinline)) void multiply_short_tile(const ShortProduct& p, int fi
     const float* x = rows + square * p.pitch;
     const uint8_t* line = p.squares[square] + 4 * cell;
     const Prefetcher::Part ahead = prefetcher.next_part();
-    _Pragma("GCC unroll 1") for (ptrdiff_t k = 0, asked = 0; k < kPairs; ++k, line += kPairedLineBytes, asked += 2 * ahead.step) {
+    JAXSPEC_ROLLED
+    for (ptrdiff_t k = 0, asked = 0; k < kPairs; ++k, line += kPairedLineBytes, asked += 2 * ahead.step) {
       JAXSPEC_UNROLL
       for (int i = 0; i < 4 * kFloatStripe; i += 64) {
         __builtin_prefetch(ahead.near + asked + i);

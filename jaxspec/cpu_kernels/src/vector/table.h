@@ -6,7 +6,6 @@
 // The rest builds on math.h.
 #include "attention.h"
 #include "cache.h"
-#include "codebook_packing.h"
 #include "delta_rule.h"
 #include "elementwise.h"
 #include "float_matmul.h"
@@ -28,9 +27,9 @@ constexpr MatmulKernels matmul_kernels() {
     return {kFloatStripe, 0, nullptr, multiply_floats<kType>, dequantize_float_row<kType>};
   } else {
     using F = Format<kType>;
-    constexpr bool kForWinograd = suits_winograd(kType);
-    return {kLanes, 4 * kOffsetFactor<F> + 2 * kForWinograd + F::kParts, quantize<kOffsetFactor<F>, F::kParts, kForWinograd>,
-            multiply_quantized<kType>, dequantize_quantized_row<kType>, rearranger<kType>()};
+    constexpr bool kBoundsPairs = bounds_pairs(F::kBits);
+    return {kLanes, 4 * kOffsetFactor<F> + 2 * kBoundsPairs + F::kParts, quantize<kOffsetFactor<F>, F::kParts, kBoundsPairs>,
+            multiply_quantized<kType>, dequantize_quantized_row<kType>, kIsRearranged<kType> ? rearrange<kType> : nullptr};
   }
 }
 

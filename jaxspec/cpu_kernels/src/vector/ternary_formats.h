@@ -8,11 +8,8 @@ namespace {
 
 template <>
 struct Format<WeightType::TQ2_0> : Coding<2, 1> {
-  static JAXSPEC_INLINE void unpack(Fields fields, int n, Unpacked& out) {
-    out.scales[0] = fields.half(64);
-    JAXSPEC_UNROLL
-    for (int i = 0; i < 8; ++i) out.codes[i] = bits<2>(fields.word(32 * (n / 4) + 4 * i), 2 * (n % 4));
-  }
+  static JAXSPEC_INLINE Floats scale(Fields fields, int, int) { return fields.half(64); }
+  static JAXSPEC_INLINE Words codes(Fields fields, int n, int i) { return bits<2>(fields.word(32 * (n / 4) + 4 * i), 2 * (n % 4)); }
 };
 
 // A byte is a fraction of 256, and its digits in base 3 are codes.
@@ -25,14 +22,11 @@ JAXSPEC_INLINE Words ternary_digits(Words fractions, int place) {
 // Runs of 32, 16 and 4 bytes each give all their first digits, then their second ones, and so on.
 template <>
 struct Format<WeightType::TQ1_0> : Coding<2, 1> {
-  static JAXSPEC_INLINE void unpack(Fields fields, int n, Unpacked& out) {
-    out.scales[0] = fields.half(52);
-    JAXSPEC_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      const int half = 2 * (n - 5) + i / 4;  // Counted from the second run's first 16 weights.
-      const int offset = half < 0 ? 4 * i : half < 5 ? 32 + i % 4 * 4 : 48;
-      out.codes[i] = ternary_digits(fields.word(offset), half < 0 ? n : half < 5 ? half : i % 4);
-    }
+  static JAXSPEC_INLINE Floats scale(Fields fields, int, int) { return fields.half(52); }
+  static JAXSPEC_INLINE Words codes(Fields fields, int n, int i) {
+    const int half = 2 * (n - 5) + i / 4;  // Counted from the second run's first 16 weights.
+    const int offset = half < 0 ? 4 * i : half < 5 ? 32 + i % 4 * 4 : 48;
+    return ternary_digits(fields.word(offset), half < 0 ? n : half < 5 ? half : i % 4);
   }
 };
 

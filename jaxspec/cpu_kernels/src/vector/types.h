@@ -6,7 +6,9 @@
 #include <cstring>
 
 #define JAXSPEC_INLINE inline __attribute__((always_inline))
+#define JAXSPEC_INLINE_LAMBDA __attribute__((always_inline))
 #define JAXSPEC_UNROLL _Pragma("GCC unroll 32")
+#define JAXSPEC_ROLLED _Pragma("GCC unroll 1")
 
 namespace jaxspec {
 namespace {

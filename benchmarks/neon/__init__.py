@@ -1,0 +1,1 @@
+"""The NEON loops as clang builds them, without an Arm processor."""
