@@ -65,6 +65,7 @@ const Kernels* selected = supported.front();
 
 #if defined(__x86_64__)
 const bool prefetches_far = __builtin_cpu_is("amd");
+const bool prefetches_to_second_level = __builtin_cpu_is("amd") && !__builtin_cpu_supports("avx512f");
 const bool adds_beside_multiplying = __builtin_cpu_is("amd");
 const bool permutes_bytes = __builtin_cpu_supports("avx512vbmi");
 #endif

@@ -145,14 +145,16 @@ struct Kernels {
 };
 
 #if defined(__x86_64__)
-// A Zen core has few loads in flight for its first-level cache and many for its second, so it asks further ahead, there.
+// A Zen core asks further ahead than others. One without AVX-512 has few loads in flight for its first-level cache
+// and many for its second, so it asks for the second.
 extern const bool prefetches_far __attribute__((visibility("hidden")));
+extern const bool prefetches_to_second_level __attribute__((visibility("hidden")));
 // A Zen core adds 512-bit vectors in two pipes while it multiplies them in two others. Intel's have two for both.
 extern const bool adds_beside_multiplying __attribute__((visibility("hidden")));
 // Whether the processor has AVX-512 VBMI, which halves the work of searching a codebook.
 extern const bool permutes_bytes __attribute__((visibility("hidden")));
 #else
-constexpr bool prefetches_far = false;
+constexpr bool prefetches_far = false, prefetches_to_second_level = false;
 #endif
 
 // The best set that this processor has, unless `select_kernels` chose another.

@@ -13,10 +13,9 @@ namespace {
 
 constexpr int kGroupRows = 128;  // Rows that share one unpacking of the weights.
 constexpr int kLeastPartRows = 32;
-// With several groups, a task's weights stay in the second-level cache while each group passes them.
-constexpr size_t kTiledTaskBytes = 256 << 10;
-constexpr size_t kStreamedTaskBytes = 16 << 10;
-constexpr int kTasksPerThread = 4;
+// Taking a task interrupts the stream of weights. With several groups, they stay in the second-level cache meanwhile.
+constexpr size_t kTaskBytes = 256 << 10;
+constexpr int kTasksPerThread = 16;
 constexpr int kValuesWorthSharing = 8192;
 constexpr size_t kReadAheadBytes = 1 << 20;
 
@@ -75,11 +74,10 @@ class Linear {
       done += count, row_count_ += count;
     }
     const int end_group = groups_.size(), fused = is_gated(activation_) ? 2 : 1;
-    const size_t task_bytes = end_group - first_group > 1 ? kTiledTaskBytes : kStreamedTaskBytes;
     for (int s = 0, first_output = 0; s < product.segment_count; first_output += product.segments[s].outputs, s += fused) {
       const Segment& segment = product.segments[s];
       const int panels = ceil_div(segment.outputs, kPanel);
-      const int fitting = task_bytes / (fused * kPanel * row_bytes(segment.type, columns_));
+      const int fitting = kTaskBytes / (fused * kPanel * row_bytes(segment.type, columns_));
       const int step = std::max(1, std::min(fitting, panels / wanted_tasks));
       const int group_step = row_parts > 1 ? 1 : end_group - first_group;
       for (int panel = 0; panel < panels; panel += step)

@@ -130,7 +130,7 @@ JAXSPEC_INLINE size_t prefetch_distance() { return prefetches_far ? 8192 : 3072;
 
 template <int kBytes>
 JAXSPEC_INLINE void prefetch(const uint8_t* from) {
-  if (prefetches_far) {
+  if (kLanes == 8 && prefetches_to_second_level) {
     JAXSPEC_UNROLL
     for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(from + line, 0, 2);
   } else {

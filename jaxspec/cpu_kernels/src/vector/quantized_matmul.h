@@ -119,15 +119,21 @@ class Blocks {
 
   JAXSPEC_INLINE bool remain() const { return at_ != end_; }
   JAXSPEC_INLINE void advance() { at_ += kBytes, wanted_ += kBytes, wrap(); }
-  JAXSPEC_INLINE const uint8_t* stored() const { return at_; }
 
-  // Gives the block, and asks for the n-th part of a later one.
-  JAXSPEC_INLINE const uint8_t* read_strip(int n) const {
-    const uint8_t *stored = at_, *wanted = wanted_;
-    asm volatile("" : "+r"(stored), "+r"(wanted));  // Or the compiler keeps fields for the next n in registers that the rows need.
-    JAXSPEC_UNROLL
-    for (int t = 0; t < kWidth; ++t) prefetch<kBytes / kStrips>(wanted + t * tile_bytes_ + n * (kBytes / kStrips));
+  JAXSPEC_INLINE const uint8_t* stored() const {
+    const uint8_t* stored = at_;
+    asm volatile("" : "+r"(stored));  // Or the compiler keeps fields for the next strip in registers that the rows need.
     return stored;
+  }
+
+  // Asks for one of kSteps parts of the n-th strip of a later block.
+  template <int kSteps = 1>
+  JAXSPEC_INLINE void ask(int n, int tile, int step = 0) const {
+    constexpr int kLines = (kBytes / kStrips + 63) / 64;
+    const uint8_t* strip = wanted_ + tile * tile_bytes_ + n * (kBytes / kStrips);
+    if (kSteps == 1) return prefetch<kBytes / kStrips>(strip);
+    JAXSPEC_UNROLL
+    for (int line = kLines * step / kSteps; line < kLines * (step + 1) / kSteps; ++line) prefetch<64>(strip + 64 * line);
   }
 
  private:
@@ -151,15 +157,22 @@ __attribute__((noinline)) void multiply_tile(const uint8_t* weights, size_t tile
   for (Blocks<kType, kTiles> blocks(weights, tile_bytes); blocks.remain(); blocks.advance()) {
     constexpr int kStrips = blocks.kStrips;
     Factors<F> factors[kStrips][kTiles];
+    const uint8_t* const block = blocks.stored();
     JAXSPEC_UNROLL
-    for (int i = 0; i < kStrips * kTiles; ++i) factors[i % kStrips][i / kStrips].read({blocks.stored() + i / kStrips * tile_bytes}, i % kStrips);
+    for (int i = 0; i < kStrips * kTiles; ++i) factors[i % kStrips][i / kStrips].read({block + i / kStrips * tile_bytes}, i % kStrips);
     JAXSPEC_ROLLED
     for (int step = 0; step < kStrips / F::kUnrolled; ++step) {
       JAXSPEC_UNROLL
       for (int within = 0; within < F::kUnrolled; ++within, x += kRows) {
         const int n = step * F::kUnrolled + within;
-        const uint8_t* stored = blocks.read_strip(n);
-        const auto codes = [&](int i, int t) JAXSPEC_INLINE_LAMBDA { return F::codes({stored + t * tile_bytes}, n, i); };
+        constexpr bool kSpreads = kLanes == 16;  // Its strips have so many lines that asking at once stalls the core.
+        const uint8_t* stored = blocks.stored();
+        JAXSPEC_UNROLL
+        for (int t = 0; t < kTiles && !kSpreads; ++t) blocks.ask(n, t);
+        const auto codes = [&](int i, int t) JAXSPEC_INLINE_LAMBDA {
+          if (kSpreads) blocks.template ask<8>(n, t, i);
+          return F::codes({stored + t * tile_bytes}, n, i);
+        };
         add_strip<F, kRows, kTiles>(codes, factors[n], x, sums);
       }
     }
@@ -173,7 +186,9 @@ template <WeightType kType, int kWidth = kTiles, class Unpacked = Strip<kType, k
 void multiply_wide(const uint8_t* weights, size_t tile_bytes, const ActivationBlock* x, int rows, float* out) {
   for (Blocks<kType, kWidth> blocks(weights, tile_bytes); blocks.remain(); blocks.advance()) {
     const auto pass_rows = [&](int n) JAXSPEC_INLINE_LAMBDA {
-      const Unpacked strip(blocks.read_strip(n), tile_bytes, n);
+      JAXSPEC_UNROLL
+      for (int t = 0; t < kWidth; ++t) blocks.ask(n, t);
+      const Unpacked strip(blocks.stored(), tile_bytes, n);
       const ActivationBlock* const end = x + rows;
       RowSums* sums = reinterpret_cast<RowSums*>(out);
       if (rows % kRowsAtOnce) {
