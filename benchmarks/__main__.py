@@ -20,6 +20,8 @@ from benchmarks import (
     roofline,
     serving,
     startup,
+    threads,
+    tool_loops,
     trained,
     whole_requests,
 )
@@ -35,6 +37,8 @@ SECTIONS = {
     "startup": startup,
     "passes": passes,
     "roofline": roofline,
+    "threads": threads,
+    "loops": tool_loops,
     "long": long_context,
     "day": agent_day,
     "serving": serving,

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.mixture_files import MIXTURES, write_mixture
 from jaxspec.converting.conversion import convert
 from jaxspec.converting.output import Tensor, write_gguf
 from jaxspec.measuring.random_models import Shape, random_llama
@@ -59,7 +60,7 @@ def make(path: Path, model: str, type: str, scratch: Path, quantizer: str) -> No
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.files", description="Make the benchmark GGUF files.")
-    parser.add_argument("folder", type=Path, help="for about 17 GB of files; those that exist are kept")
+    parser.add_argument("folder", type=Path, help="for about 21 GB of files; those that exist are kept")
     parser.add_argument("--llama-quantize", default="llama-quantize", metavar="PATH", help="default: found on PATH")
     parser.add_argument("--files", default="*", metavar="GLOB", help="make only the files whose names match")
     arguments = parser.parse_args()
@@ -73,6 +74,9 @@ def main() -> None:
                 if fnmatch.fnmatch(path.name, arguments.files) and not path.exists():
                     print(f"Making {path.name}", file=sys.stderr)
                     make(path, model, type, Path(scratch), arguments.llama_quantize)
+    for name in fnmatch.filter(MIXTURES, arguments.files):
+        if not (arguments.folder / name).exists():
+            write_mixture(arguments.folder / name)
 
 
 if __name__ == "__main__":

@@ -44,8 +44,9 @@ def _spin() -> None:
 
 
 @contextlib.contextmanager
-def busy_machine() -> Iterator[None]:
-    spinners = [multiprocessing.get_context("spawn").Process(target=_spin) for _ in os.sched_getaffinity(0)]
+def busy_machine(programs: int | None = None) -> Iterator[None]:
+    count = programs or len(os.sched_getaffinity(0))
+    spinners = [multiprocessing.get_context("spawn").Process(target=_spin) for _ in range(count)]
     for each in spinners:
         each.start()
     try:

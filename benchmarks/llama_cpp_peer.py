@@ -79,7 +79,9 @@ class LlamaCppContext(AbstractContextManager):
 
     def pass_ms(self, rows: int, all_logits: bool = True) -> float:
         elapsed = self.decode_ms(rows, all_logits)
-        llama_cpp.llama_memory_seq_rm(self.memory, 0, self.depth, -1)
+        if not llama_cpp.llama_memory_seq_rm(self.memory, 0, self.depth, -1):  # A recurrent state cannot go back.
+            llama_cpp.llama_memory_clear(self.memory, False)
+            self.depth = 0
         return elapsed
 
     def decode_ms(self, rows: int, all_logits: bool) -> float:

@@ -22,3 +22,8 @@ ERRANDS = (
     "Book a pickup of {n} parcels in {a} on Friday.",
     "What does {n} kg from {a} to {b} cost?",
 )
+
+
+def errand(turn: int, shift: int) -> str:
+    number = turn + shift
+    return ERRANDS[turn % 3].format(n=number + 2, a=CITIES[number % 7], b=CITIES[(number + 3) % 7])

@@ -1,7 +1,8 @@
-"""Single passes, against llama.cpp and ik_llama.cpp."""
+"""Single passes, against the last release, llama.cpp and ik_llama.cpp."""
 
 import argparse
 import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -10,6 +11,7 @@ from statistics import median
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jaxspec
+from benchmarks.cases import RELEASE
 from benchmarks.common import (
     IK,
     LLAMA_CPP,
@@ -22,8 +24,10 @@ from benchmarks.common import (
     markdown_table,
     paired_cell,
 )
-from benchmarks.files import GRANITE_FILE, SMALL_FILE
+from benchmarks.files import GRANITE_FILE, SMALL_FILE, SMOLLM3_FILE
 from benchmarks.ik_peer import bench_ms, ik_version
+from benchmarks.mixture_files import MIXTURES
+from benchmarks.release_passes import ReleasePasses
 from jaxspec.measuring.comparison import alternating_order
 from jaxspec.measuring.passes import PassTimer
 from jaxspec.measuring.tables import MISSING
@@ -41,7 +45,9 @@ FILES = (
     "3B-Q8_0.gguf",
     "3B-IQ2_S.gguf",
     "3B-IQ3_S.gguf",
+    SMOLLM3_FILE,
     GRANITE_FILE,
+    *MIXTURES,
 )
 REPEATS = 3
 SAMPLE_MS = 500
@@ -73,22 +79,28 @@ def measure_file(arguments: argparse.Namespace, path: Path) -> Iterator[tuple[st
     from benchmarks.llama_cpp_peer import LlamaCppModel
 
     engine = jaxspec.load(str(path), draft="none", context=CONTEXT, threads=arguments.threads)
-    with LlamaCppModel(path) as model:
-        for label, figure in FIGURES.items():
-            if arguments.selects(label):
-                row = {
-                    "file": path.stem,
-                    "figure": label,
-                    "sides": measure_figure(arguments, path, engine, model, figure),
-                    "settings": engine_settings(engine) | {"llama-cpp-python": model.version},
-                }
-                if arguments.ik_server:
-                    row["settings"][IK] = ik_version(arguments.ik_server)
-                yield f"{path.stem}, {label}", row
+    settings, model, release = engine_settings(engine), None, None
+    with ExitStack() as stack:
+        if not os.environ.get("JAXSPEC_ISA"):  # llama.cpp is built for the whole processor.
+            model = stack.enter_context(LlamaCppModel(path))
+            settings["llama-cpp-python"] = model.version
+        if arguments.release:
+            release = stack.enter_context(ReleasePasses(arguments.release, path, settings["threads"]))
+        if arguments.ik_server:
+            settings[IK] = ik_version(arguments.ik_server)
+        for label in filter(arguments.selects, FIGURES):
+            sides = measure_figure(arguments, path, engine, model, release, FIGURES[label])
+            row = {"file": path.stem, "figure": label, "sides": sides, "settings": settings}
+            yield f"{path.stem}, {settings['kernels']}, {label}", row
 
 
 def measure_figure(
-    arguments: argparse.Namespace, path: Path, engine: Any, model: "LlamaCppModel", figure: Figure
+    arguments: argparse.Namespace,
+    path: Path,
+    engine: Any,
+    model: "LlamaCppModel | None",
+    release: ReleasePasses | None,
+    figure: Figure,
 ) -> dict[str, Row]:
     from benchmarks.llama_cpp_peer import LlamaCppContext
 
@@ -97,12 +109,15 @@ def measure_figure(
     our_pass = partial(timer.prefill_ms, figure.rows) if is_prefill else timer.of_width(figure.rows)
     # Warms our side up, and says how many passes fill a sample.
     warm_ms = 4 * timer.prefill_ms(figure.rows // 4) if is_prefill else min(our_pass(), our_pass())
-    sides: dict[str, dict[str, Sampler]] = {OURS: {"default": partial(median_of, our_pass)}, LLAMA_CPP: {}}
+    sides: dict[str, dict[str, Sampler]] = {OURS: {"default": partial(median_of, our_pass)}}
+    if release and not is_deep:
+        release.pass_ms(figure.rows)
+        sides[RELEASE] = {"default": partial(median_of, partial(release.pass_ms, figure.rows))}
     with ExitStack() as contexts:
-        for setting, flash_attention in {"flash attention": True, "no flash attention": False}.items():
+        for setting, flash_attention in {"flash attention": True, "no flash attention": False}.items() if model else ():
             context = contexts.enter_context(LlamaCppContext(model, threads, flash_attention, figure.depth))
             their_pass = partial(context.pass_ms, figure.rows, all_logits=not is_prefill)
-            sides[LLAMA_CPP][setting] = partial(median_of, their_pass)
+            sides.setdefault(LLAMA_CPP, {})[setting] = partial(median_of, their_pass)
         if arguments.ik_bench and (arguments.ik_deep or not is_deep):
             depth = figure.depth if is_deep else 0
             sides[IK] = {
@@ -132,13 +147,14 @@ def alternate(sides: dict[str, dict[str, Sampler]], passes: int, repeats: int) -
 
 
 def tables(rows: Rows) -> str:
-    header = ["File", "Pass", "jaxspec, ms", "llama.cpp, ms", "Our speed-up", "ik_llama.cpp, ms", "Our speed-up"]
+    header = ["File", "Kernels", "Pass", "jaxspec, ms"]
+    header += [each for peer in (LLAMA_CPP, IK, "The release") for each in (f"{peer}, ms", "Our speed-up")]
     return markdown_table(header, map(cells, rows.values()))
 
 
 def cells(row: Row) -> list[str]:
     times = {side: timed["ms"] for side, timed in row["sides"].items()}
-    line = [row["file"], row["figure"], f"{median(times[OURS]):,.1f}"]
-    for theirs in (times.get(LLAMA_CPP), times.get(IK)):
+    line = [row["file"], row["settings"]["kernels"], row["figure"], f"{median(times[OURS]):,.1f}"]
+    for theirs in map(times.get, (LLAMA_CPP, IK, RELEASE)):
         line += [f"{median(theirs):,.1f}", paired_cell(theirs, times[OURS])] if theirs else [MISSING, MISSING]
     return line

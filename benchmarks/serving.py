@@ -28,7 +28,7 @@ from benchmarks.common import (
 from benchmarks.files import SMALL_FILE, TARGET_FILE
 from benchmarks.ik_peer import CONTEXT, IK_ALONE, IK_WITH_MODEL, IkServer, ik_version, setting_flags
 from benchmarks.local_server import LocalServer
-from benchmarks.parcel_desk import CITIES, ERRANDS, FUNCTIONS, ROLE, TOOLS
+from benchmarks.parcel_desk import FUNCTIONS, ROLE, TOOLS, errand
 from jaxspec.measuring import replay
 from jaxspec.measuring.comparison import alternating_order
 from jaxspec.text.schemas import arguments_schema
@@ -57,10 +57,7 @@ def tool_loop(call: Callable[[list[Any]], dict[str, Any]], repeat: int) -> float
     messages: list[Any] = [{"role": "system", "content": f"{repeat}. {ROLE}"}]
     start = time.perf_counter()
     for turn in range(TURNS):
-        errand = ERRANDS[turn % 3].format(
-            n=turn + repeat + 2, a=CITIES[(turn + repeat) % 7], b=CITIES[(turn + repeat + 3) % 7]
-        )
-        messages.append({"role": "user", "content": errand})
+        messages.append({"role": "user", "content": errand(turn, repeat)})
         messages.append({"role": "assistant", "content": "", "tool_calls": [{"function": call(messages)}]})
         messages.append({"role": "tool", "content": json.dumps({"status": "done", "reference": 100 * repeat + turn})})
     return TURNS / (time.perf_counter() - start)

@@ -27,7 +27,7 @@ def available_memory() -> int:
 
 
 def interleave(region: np.ndarray, nodes: list[int]) -> None:
-    """Spreads pages that are yet to be written over these NUMA nodes. Where that is forbidden, they stay as they are."""
+    """Spreads pages that are yet to be written over these NUMA nodes. Where that is forbidden, nothing changes."""
     if call := _MBIND_CALLS.get(platform.machine()):
         words = max(nodes) // 64 + 1
         mask = sum(1 << node for node in nodes).to_bytes(8 * words, "little")

@@ -36,7 +36,7 @@ def _pool(type: str, columns: int) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class _RandomTensor(StoredTensor):
+class RandomTensor(StoredTensor):
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Norms are ones. A matrix is runs from a pool, picked by a hash of the tensor's name and the run's place."""
         if len(self.shape) == 1:
@@ -84,5 +84,5 @@ def random_llama(shape: Shape, type: str) -> Checkpoint:
         "llama.attention.head_count": shape.queries,
         "llama.attention.head_count_kv": shape.kv,
     }
-    stored = [_RandomTensor(f"{name}.weight", *tensor, Path(), 0) for name, tensor in tensors.items()]
+    stored = [RandomTensor(f"{name}.weight", *tensor, Path(), 0) for name, tensor in tensors.items()]
     return Checkpoint(f"random {type}", "gguf", config, {tensor.name: tensor for tensor in stored}, (), None, {})

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -185,10 +186,12 @@ class Pool {
 std::vector<float>* task_seconds = nullptr;
 
 void run_alone(Tasks tasks) {
+  auto start = task_seconds ? std::chrono::steady_clock::now() : std::chrono::steady_clock::time_point{};
   for (int i = 0; i < tasks.count; ++i) {
-    const auto start = task_seconds ? std::chrono::steady_clock::now() : std::chrono::steady_clock::time_point{};
     tasks.run(tasks.closure, i);
-    if (task_seconds) task_seconds->push_back(std::chrono::duration<float>(std::chrono::steady_clock::now() - start).count());
+    if (!task_seconds) continue;
+    const auto end = std::chrono::steady_clock::now();
+    task_seconds->push_back(std::chrono::duration<float>(end - std::exchange(start, end)).count());
   }
   if (task_seconds && tasks.count) task_seconds->push_back(-1);
 }

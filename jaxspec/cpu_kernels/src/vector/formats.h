@@ -36,11 +36,12 @@ struct Coding {
   static constexpr bool kHasMinimum = kZeroPoint == 0;
   static constexpr int kZero = kZeroPoint;
   static constexpr bool kIsTiled = false;
+  static constexpr int kCodesEnd = 0;
 };
 constexpr int kWithMinimum = 0;
 
-// Each width of the register tile is a loop to compile, so only the types that most files hold have one. Their codes
-// fill these bytes of a stored block. `codes` is cheap for an n that is known modulo kUnrolled.
+// Each width of the register tile is a loop to compile, so only the types that most files hold have one. These bytes
+// of a stored block are its codes, unless their words are not all alike. `codes` needs to know n modulo kUnrolled.
 template <class Base, int kFirst, int kEnd, int kUnrolledStrips = 1>
 struct Tiled : Base {
   static constexpr bool kIsTiled = true;
@@ -73,7 +74,7 @@ struct Format<WeightType::Q4_1> : Coding<4, kWithMinimum> {
 
 // Repacking has put the fifth bit of code 4i + j at bit i of byte j.
 template <>
-struct Format<WeightType::Q5_0> : Coding<5, 16> {
+struct Format<WeightType::Q5_0> : Tiled<Coding<5, 16>, 0, 0> {
   static JAXSPEC_INLINE Floats scale(Fields fields, int, int) { return fields.half(0); }
   static JAXSPEC_INLINE Words codes(Fields fields, int, int i) { return nibbles(fields, 6, i) | bits<1>(fields.word(2), i, 4); }
 };

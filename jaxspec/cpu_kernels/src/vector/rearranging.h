@@ -9,7 +9,7 @@ namespace {
 // An instruction that multiplies two rows takes eight columns of two outputs. So neighbouring words of codes are
 // zipped: the first then holds the lower half of the lanes of both, and the second the upper half.
 template <class F>
-constexpr bool kIsZipped = kRowsAtOnce == 2 && F::kIsTiled;
+constexpr bool kIsZipped = kRowsAtOnce == 2 && F::kCodesEnd > 0;
 
 inline void zip(uint8_t* pair) {
   const Words words[2] = {load<Words>(pair), load<Words>(pair + sizeof(Words))};
