@@ -51,7 +51,8 @@ class OwnText(NamedTuple):
     translated: Int[Array, " slots"]  # How many of the target's tokens the text covers.
     cache: Cache
     cached: Int[Array, " slots"]  # The cache is right for so many of `pieces`.
-    target_logits: Float[Array, "slots tokens"]  # As in the last `Pass`.
+    target_logits: Float[Array, "slots tokens"]  # As in the last `Pass`,
+    has_logits: Bool[Array, " slots"]  # if they were kept.
 
     @property
     def last_piece(self) -> Int[Array, " slots"]:
@@ -101,8 +102,8 @@ class TranslatingDrafter(ModelDrafter):
         prompts = PaddedPrompts(jnp.zeros((slots, self.window), jnp.int32), zeros, zeros, zeros, zeros)
         cache = self.model.new_cache(slots, self.capacity, CacheFormat("f32" if format.type == "f32" else "f16"))
         pieces = jnp.zeros((slots, self.capacity), jnp.int32)
-        unknown = jnp.full((slots, self.translation.pieces.shape[0]), jnp.nan)
-        return OwnText(prompts, zeros, zeros, pieces, zeros, zeros, cache, zeros, unknown)
+        logits = jnp.zeros((slots, self.translation.pieces.shape[0]))
+        return OwnText(prompts, zeros, zeros, pieces, zeros, zeros, cache, zeros, logits, zeros > 0)
 
     def with_prompts(self, state: OwnText, prompts: Mapping[int, OwnPrompt], put: Callable[[Any], Any]) -> OwnText:
         """Each is cut to the window."""
@@ -121,9 +122,11 @@ class TranslatingDrafter(ModelDrafter):
         return state._replace(prompts=PaddedPrompts(*put((pieces, length, covered, number, epoch))))
 
     def observe(self, target: Target, state: OwnText, texts: Texts, seen: Pass) -> OwnText:  # type: ignore[override]
-        logits = jnp.nan if seen.logits is None else seen.logits
-        slots = jnp.where(seen.rows.count > 0, seen.rows.slot, len(state.length))
-        return state._replace(target_logits=state.target_logits.at[slots].set(logits, mode="drop"))
+        slots, is_seen = seen.rows.slot, seen.rows.count > 0
+        if seen.logits is None or seen.rows.width == 1:  # Copying them would slow the round without drafts.
+            return state._replace(has_logits=state.has_logits.at[slots].min(~is_seen))
+        logits = state.target_logits.at[slots].set(seen.logits) if seen.is_prompt else seen.logits
+        return state._replace(target_logits=logits, has_logits=state.has_logits.at[slots].set(is_seen))
 
     def propose(self, target: Target, state: OwnText, texts: Texts, budget: Budget, k: int) -> tuple[Draft, OwnText]:  # type: ignore[override]
         chain = Chain.after(texts, k)
@@ -148,7 +151,8 @@ class TranslatingDrafter(ModelDrafter):
             backwards = x[(rows.last[:, None] - jnp.arange(2)).reshape(-1)]
             both = self.logits(backwards, Rows.of(slots, start, guesses * (1 + is_first), 2), text.pieces, end)
             hint = jnp.where((guesses & is_first)[:, None], hint - both[1::2], hint)
-            share = jnp.where(end >= jnp.maximum(state.length, 2), _HINT_SHARE * _HINT_DECAY ** (end - state.length), 0)
+            is_hinted = state.has_logits & (end >= jnp.maximum(state.length, 2))
+            share = jnp.where(is_hinted, _HINT_SHARE * _HINT_DECAY ** (end - state.length), 0)
             logits = both[::2] + share[:, None] * jnp.where(jnp.abs(hint) < jnp.inf, hint, 0)
             chain, piece = self._guess(chain, logits, chain.last_rows(guesses), owed, budget)
             text = text.written(end[:, None], jnp.where(guesses, piece, -1)[:, None])

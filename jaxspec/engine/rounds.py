@@ -92,6 +92,8 @@ class Rounds:
             k = controller.widths[0]
         plans = controller.plans(k, slots)
         if k and controller.can_skip_drafting(plans):
+            if not self._undrafted_calls:
+                program_of(0).start_if_stored()
             self._undrafted_calls += 1
             is_wanted = program_of(0).is_started or self._undrafted_calls > _CALLS_BEFORE_COMPILING
             if is_wanted and is_ready(program_of(0)):

@@ -14,6 +14,7 @@ import jaxspec
 from jaxspec.drafters.interface import Draft, Drafter
 from jaxspec.engine.control import cost_tracker
 from jaxspec.engine.control.acceptance import AcceptanceRecord
+from jaxspec.engine.control.batch_rest import BatchRest
 from jaxspec.engine.control.cost_tracker import CostTracker
 from jaxspec.engine.control.costs import CostModel, Costs, DrafterTerms, TargetTerms, as_vector, row_amounts
 from jaxspec.engine.options import Request
@@ -368,3 +369,13 @@ def test_first_drafts_are_longer_on_processors_that_sum_bytes_in_one_instruction
 
     with_them, without = ("avx512_vnni", "avx_vnni", "neon", "neon_i8mm"), ("avx512", "avx2", "portable")
     assert min(map(drafts_a_round, with_them)) > max(map(drafts_a_round, without))
+
+
+@pytest.mark.parametrize(("accepted", "least", "most"), [(2, 0.05, 0.1), (40, 1, 1)])
+def test_a_batch_looks_up_only_while_that_clearly_wins(accepted, least, most):
+    rest, asked = BatchRest(), 0
+    for _ in range(200):
+        if not rest.takes_call():
+            asked += 1
+            rest.note(answers=8, accepted=accepted, cost=1.3 + 0.1 * (accepted + 1), plain_cost=1.3)
+    assert least <= asked / 200 <= most

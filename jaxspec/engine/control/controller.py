@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxspec.drafters.interface import Drafter
 from jaxspec.engine.control.acceptance import Acceptance, AcceptanceRecord
+from jaxspec.engine.control.batch_rest import BatchRest
 from jaxspec.engine.control.cost_tracker import CostTracker
 from jaxspec.engine.control.costs import Costs, DrafterTerms, TargetTerms, as_vector, total, whole_row_amounts
 from jaxspec.engine.control.exploration import Exploration
@@ -92,7 +93,7 @@ class Controller:
         self._answers: dict[int, _AnswerState] = {}  # By slot.
         self._probe_credit = [_PROBE_RESERVE] * len(drafters)  # In passes.
         self._answer_length = _FIRST_ANSWER_LENGTH  # A running mean.
-        self._calls, self._exploration = 0, Exploration()
+        self._calls, self._exploration, self._rest = 0, Exploration(), BatchRest()
         # Only a round without the costly drafters shows what they add. Such baselines thin out while none surprises.
         self._baseline_interval = self._calls_since_baseline = _LEAST_BASELINE_INTERVAL
         self._plain_calls = 0  # Still to run with no drafter at all.
@@ -118,6 +119,7 @@ class Controller:
 
     def finish(self, slot: int) -> None:
         """Forgets a slot's answer, whether it has ended or was given up."""
+        self._rest = BatchRest()
         if (answer := self._answers.pop(slot, None)) and answer.length < answer.end:  # A limit says nothing of lengths.
             self._answer_length += 0.1 * (answer.generated - self._answer_length)
 
@@ -132,6 +134,8 @@ class Controller:
     def plans(self, k: int, slots: int) -> np.ndarray:
         """Each drafter's packed terms for each slot, for the next call."""
         packed = np.zeros((len(self._drafters), slots, Plan.size(k)), np.float32)
+        if k and self._rest.takes_call():
+            return packed
         is_plain = self._fixed is None and self._plain_calls > 0
         for index in range(len(self._drafters) if k and self._answers else 0):
             for slot, plan in self._plans_of(index, k).items():
@@ -171,6 +175,8 @@ class Controller:
             self._earn_probes(index, rounds, plain)
         drafted = sum(report.drafted for report in reports.values())
         self._exploration.note(reports.values())
+        if k and self._fixed is None and all(each.pairings[at].is_resting for each in answers for at in self._costly):
+            self._rest.note(len(rounds), sum(len(report.tokens) - 1 for _, report in rounds), verifying, plain)
         row_price = len(rounds) * (verifying / plain - 1) / max(drafted, 1)
         for answer, report in rounds:
             self._advance(answer, report, (verifying + sum(drafting) - sum(reading)) / plain, row_price)
