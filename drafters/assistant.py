@@ -99,7 +99,7 @@ class Assistant(DraftHead):
 
     def observe(self, target: Target, state: LastStates, texts: Texts, seen: Pass) -> LastStates:  # type: ignore[override]
         rows = seen.rows
-        return state.at[jnp.where(rows.count > 0, rows.slot, len(state))].set(seen.taps[0][rows.last], mode="drop")
+        return self.ops.set_live(state, (rows.slot,), seen.taps[0][rows.last], rows.count > 0)
 
     def propose_from(
         self, target: Target, cache: Cache, state: LastStates, texts: Texts, budget: Budget, k: int

@@ -82,8 +82,8 @@ class DraftHead(Drafter, Layer):
         taps = jnp.concatenate(seen.taps, axis=1).reshape(*rows.live.shape, -1)
         # Every live row waits. Asking makes XLA write after the loop above has read, and not copy the old taps for it.
         waits = rows.live & (rows.positions >= state.position[rows.slot, None])
-        places = jnp.where(waits, rows.positions % _BACKLOG, _BACKLOG)
-        state = state._replace(taps=state.taps.at[rows.slot[:, None], places].set(taps, mode="drop"))
+        places = rows.slot[:, None], rows.positions % _BACKLOG
+        state = state._replace(taps=self.ops.set_live(state.taps, places, taps, waits))
         return self.catch_up(target, state, texts, rows.slot, jnp.where(live, end - 1, 0)) if seen.is_prompt else state
 
     def catch_up(

@@ -11,6 +11,7 @@ from jaxspec.models.cache import Cache
 from jaxspec.models.target import Target
 from jaxspec.ops.interface import CacheFormat, Rows
 from jaxspec.ops.sampler_settings import SamplerSettings
+from jaxspec.ops.scatter import set_integers
 
 CONFIDENCE_BINS = 16
 
@@ -36,8 +37,7 @@ class Texts(NamedTuple):
 
     def write(self, rows: Rows, tokens: Int[Array, "spans width"]) -> "Texts":
         """Sets the tokens at the live rows. Lengths stay as they are."""
-        positions = jnp.where(rows.live, rows.positions, self.tokens.shape[1])
-        return self._replace(tokens=self.tokens.at[rows.slot[:, None], positions].set(tokens, mode="drop"))
+        return self._replace(tokens=set_integers(self.tokens, (rows.slot[:, None], rows.positions), tokens, rows.live))
 
 
 class Draft(NamedTuple):

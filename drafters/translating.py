@@ -23,6 +23,7 @@ from jaxspec.drafters.trimming import Trimming
 from jaxspec.models.cache import Cache
 from jaxspec.models.target import Target
 from jaxspec.ops.interface import CacheFormat, Rows
+from jaxspec.ops.scatter import set_integers
 
 _CAPACITY = 1536  # Pieces. A prompt takes up to half.
 # The share for the first draft, and what is left of it at each further one. Both were fitted for SmolLM2-135M on the
@@ -63,7 +64,7 @@ class OwnText(NamedTuple):
         slots, capacity = jnp.arange(len(self.pieces))[:, None], self.pieces.shape[1]
         positions = jnp.where(values >= 0, positions, capacity)
         changes = jnp.where(self.pieces.at[slots, positions].get(mode="clip") != values, positions, capacity)
-        pieces = self.pieces.at[slots, positions].set(values, mode="drop")
+        pieces = set_integers(self.pieces, (slots, positions), values, values >= 0)
         return self._replace(pieces=pieces, cached=jnp.minimum(self.cached, changes.min(axis=1)))
 
 

@@ -75,8 +75,9 @@ class Shortlist(NamedTuple):
 
     def token_logits(self, size: int) -> Float[Array, "slots size"]:
         """Each token gets the logit of the best piece that starts with it, so that the target's noise applies."""
-        places = jnp.arange(len(self.tokens))[:, None], jnp.where(self.tokens < 0, size, self.tokens)
-        return jnp.full((len(self.tokens), size), -jnp.inf).at[places].max(self.logits, mode="drop")
+        places = jnp.arange(len(self.tokens))[:, None], jnp.maximum(self.tokens, 0)
+        logits = jnp.where(self.tokens < 0, -jnp.inf, self.logits)
+        return jnp.full((len(self.tokens), size), -jnp.inf).at[places].max(logits)
 
     def best_for(self, tokens: Int[Array, " slots"]) -> tuple[Int[Array, " slots"], Float[Array, " slots"]]:
         """The piece that gave each of these tokens its logit, and its probability."""

@@ -9,6 +9,7 @@ notices = logging.getLogger("jaxspec")
 
 INVALID_VALUE = "invalid_value"
 CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+OUT_OF_MEMORY = "out_of_memory"
 
 _is_command = False  # For all threads, whereas each request has its own fields.
 _fields = contextvars.ContextVar[Mapping[str, str]]("fields")
@@ -87,3 +88,24 @@ class ContextLengthError(InputError):
 
 class StuckError(InputError):
     """It leaves a thread waiting inside JAX, so a program that ends because of it must use `os._exit`."""
+
+
+def is_exhaustion(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError | ValueError) and "RESOURCE_EXHAUSTED" in str(error)
+    )
+
+
+@contextlib.contextmanager
+def reporting_exhaustion() -> Iterator[None]:
+    """A plan can fit and the memory still run out, if another program takes some meanwhile."""
+    try:
+        yield
+    except Exception as error:
+        if not is_exhaustion(error):
+            raise
+        raise InputError(
+            f"The device ran out of memory. Close other programs that use it, or use a smaller model, a shorter "
+            f"{named('context')}, {named('kv_type', 'q8_0')} or {named('draft', 'ngram')}.",
+            code=OUT_OF_MEMORY,
+        ) from error

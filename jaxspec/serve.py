@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.coordinator:
-        raise InputError("The server runs on one host. Leave out --coordinator; --devices uses this host's devices.")
+    if arguments.coordinator and arguments.record:
+        raise InputError("--record works on one host. Leave it out, or --coordinator.")
     options, defaults = flags.checked(ServerOptions, arguments), vars(flags.request_of(arguments))
     loading, drafts = flags.model_options(arguments), flags.named_drafts(arguments)
     recording = chosen_recording(arguments)
@@ -34,10 +34,16 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxspec.engine.load import load
     from jaxspec.serving.listening import bind
 
+    loading["parallel"] = arguments.parallel or "auto"
+    if arguments.process_id:
+        engine = load(arguments.model, drafts or "auto", **loading)
+        from jaxspec.serving.hosts import follow
+
+        return follow(engine, defaults)
     with bind(arguments.host, arguments.port) as listener:
         if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:  # Others' prompts are not ours to keep.
             loading["disk_cache"] = loading["disk_cache"] or "off"
-        engine = load(arguments.model, drafts or "auto", **loading | {"parallel": arguments.parallel or "auto"})
+        engine = load(arguments.model, drafts or "auto", **loading)
         from jaxspec.serving.server import serve
 
         with recording(engine):

@@ -26,6 +26,7 @@ from jaxspec.ops.interface import (
     Rows,
     static,
 )
+from jaxspec.ops.scatter import set_integers
 
 WIDEST_PASS = 256  # Rows a span, on a model with a ring.
 REWIND_TOKENS = 64  # How far a recurrent state may lag behind the last pass: the longest draft.
@@ -51,7 +52,7 @@ def _new_pages(ops: Ops, layers: int, heads: Heads, slots: int, context: int, he
 
 
 def _set_live(by_slot: Int[Array, " slots"], rows: Rows, values: Int[Array, " spans"]) -> Int[Array, " slots"]:
-    return by_slot.at[jnp.where(rows.count > 0, rows.slot, len(by_slot))].set(values, mode="drop")
+    return set_integers(by_slot, (rows.slot,), values, rows.count > 0)
 
 
 @jax.tree_util.register_dataclass

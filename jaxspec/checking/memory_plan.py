@@ -49,7 +49,7 @@ def plan_memory(model: OpenedModel, drafts: list[str]) -> dict[str, Any]:
     capacity = Capacity(context, CacheFormat(options.kv_type, options.kv_rotation))
     drafters = [source.shapes(target, model.shard) for source in DraftOpener(model).open_all(drafts)]
     cache, state = (sizing.state_bytes(Signature(Speculator(target, each)), capacity) for each in ([], drafters))
-    drafter_weights, free = sum(map(weight_bytes, drafters)), devices.free_memory(model.device)
+    drafter_weights, free = sum(map(weight_bytes, drafters)), model.free_bytes
     fits = model.weight_bytes + drafter_weights + state <= free
     return {
         "devices": model.placement.count,

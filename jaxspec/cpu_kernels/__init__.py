@@ -1,6 +1,6 @@
 """The C++ kernels' binding. The library is built at install time, and may be absent."""
 
-from jaxspec.cpu_kernels.cores import count_cores, usable_cores
+from jaxspec.cpu_kernels.cores import count_cores, processor_identity, usable_cores
 from jaxspec.cpu_kernels.library import (
     PANEL,
     instruction_set,
@@ -32,6 +32,7 @@ __all__ = [
     "is_built",
     "packed_row_bytes",
     "peak_products",
+    "processor_identity",
     "profile",
     "quantize",
     "read_bandwidth",

@@ -2,7 +2,10 @@
 
 import contextlib
 import ctypes
+import functools
+import itertools
 import os
+import platform
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -29,7 +32,7 @@ def usable_cores() -> int:
 def count_cores() -> Cores:
     total = fast = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if sys.platform == "darwin":
-        fast = _sysctl("hw.perflevel0.physicalcpu") or total
+        fast = int.from_bytes(_sysctl("hw.perflevel0.physicalcpu"), "little") or total
     elif hasattr(os, "sched_getaffinity"):
         allowed = os.sched_getaffinity(0)
         total = fast = min(total, len(allowed))
@@ -39,6 +42,20 @@ def count_cores() -> Cores:
     # Rounded down: a thread too many uses up the quota early, and then all are stopped.
     total = min([total, *(max(1, quota // period) for quota, period in quotas if quota > 0)])
     return Cores(min(fast, total), total)
+
+
+@functools.cache
+def processor_identity() -> list[str]:
+    """Its model, and where the system lists them, its instructions."""
+    if sys.platform == "darwin":
+        return [platform.machine(), _sysctl("machdep.cpu.brand_string").decode()]
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
+        first = itertools.takewhile(str.strip, file)
+        return [
+            platform.machine(),
+            *(line for line in first if line.startswith(("model", "flags", "Features", "CPU part"))),
+        ]
+    return [platform.machine(), platform.processor()]
 
 
 def numa_nodes() -> list[int]:
@@ -65,7 +82,8 @@ def _cpu_list(file: Path) -> set[int]:
     return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
 
 
-def _sysctl(name: str) -> int:
-    value, size = ctypes.c_int(), ctypes.c_size_t(4)
-    ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t())
-    return value.value
+def _sysctl(name: str) -> bytes:
+    """Empty if macOS has no such value."""
+    value, size = ctypes.create_string_buffer(256), ctypes.c_size_t(256)
+    failed = ctypes.CDLL(None).sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t())
+    return b"" if failed else value.raw[: size.value]

@@ -4,7 +4,9 @@ import contextlib
 import ctypes
 import mmap
 import platform
+import sys
 import threading
+from typing import Any
 
 import numpy as np
 import psutil
@@ -23,7 +25,10 @@ def available_memory() -> int:
     """Bytes that can be had without swapping, within the container's limit."""
     ceilings = limits("", "memory.max") + limits("memory", "memory.limit_in_bytes")
     held = psutil.Process().memory_info().rss
-    return min([psutil.virtual_memory().available, *(ceiling - held for [ceiling] in ceilings)])
+    memory: Any = psutil.virtual_memory()
+    # On a Mac, `available` leaves out all that the system would compress or drop from its file cache.
+    free = memory.total - memory.wired - held if sys.platform == "darwin" else memory.available
+    return min([free, *(ceiling - held for [ceiling] in ceilings)])
 
 
 def interleave(region: np.ndarray, nodes: list[int]) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from jaxspec.engine.options import DEFAULT_MODEL, ModelOptions, require_draft_tokens
+from jaxspec.errors import reporting_exhaustion
 
 if TYPE_CHECKING:
     from jaxspec.checkpoints import Checkpoint
@@ -33,7 +34,7 @@ def load(
     """
     require_draft_tokens(draft_tokens)
     checked = ModelOptions(**options)
-    with _collector_paused(), _opened_early(model, checked) as opened:
+    with reporting_exhaustion(), _collector_paused(), _opened_early(model, checked) as opened:
         from jaxspec.engine.engine import Engine
         from jaxspec.engine.loading.model import open_target
         from jaxspec.text.templates.chat_template import start_sandbox

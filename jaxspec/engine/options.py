@@ -128,6 +128,7 @@ class ModelOptions:
     threads: int | None = option(
         "threads of the native kernels (default: the fastest count)", within=(1, 256), flags=["-t"], unset=(0, -1)
     )
+    memory: str | int | None = option("plan for so much memory on each device (default: what is free)", "SIZE")
     expert_memory: str | int | None = option("keep so much of the experts, and read the rest as needed", "SIZE")
     cpu_moe: bool = option("keep the experts in host memory, on the CPU", default=False, flags=["-cmoe"])
     disk_cache: str | int | None = option(
@@ -157,6 +158,8 @@ class ModelOptions:
             raise bad_value("draft_layers", layers, "Give whole numbers, as in 2,15,27.")
         if self.disk_cache not in (None, "off"):
             size_in_bytes("disk_cache", self.disk_cache)
+        if self.memory is not None:
+            size_in_bytes("memory", self.memory)
         if self.parallel != "auto":
             require_range("parallel", self.parallel, 1, 256, whole=True)
         require_range("process_id", self.process_id, 0, (self.processes or 2**31) - 1, whole=True)

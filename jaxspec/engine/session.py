@@ -19,6 +19,7 @@ from jaxspec.engine.programs.state import Capacity, EngineState, Speculator
 from jaxspec.engine.programs.transfers import Report
 from jaxspec.engine.prompt import Prompt
 from jaxspec.engine.stored_prefixes import StoredPrefixes
+from jaxspec.errors import reporting_exhaustion
 from jaxspec.models.cache import REWIND_TOKENS, WIDEST_PASS, Cache
 from jaxspec.ops.expert_store import reporting_failures
 from jaxspec.ops.interface import PAGE_TOKENS
@@ -99,7 +100,8 @@ class Session:
     def allocate(self) -> EngineState:
         if self._state is None:
             self.forget()
-            self._state = self.programs.new_state()
+            with reporting_exhaustion():
+                self._state = self.programs.new_state()
         return self._state
 
     def forget(self) -> None:
@@ -123,7 +125,7 @@ class Session:
     def guarded(self) -> Iterator[None]:
         """After an error or an interrupt the host's record may not match the device, so both are dropped."""
         try:
-            with reporting_failures():
+            with reporting_exhaustion(), reporting_failures():
                 yield
         except BaseException:
             self._state = self._last_chunk = None  # Waiting for a chunk that failed would raise its error again.

@@ -4,19 +4,16 @@ import contextlib
 import dataclasses
 import functools
 import math
-import os
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from jaxspec.engine.loading import devices
 from jaxspec.engine.loading.drafters import DraftSource, abstract_speculator
 from jaxspec.engine.loading.model import OpenedModel
 from jaxspec.engine.options import DEFAULT_CONTEXT
 from jaxspec.engine.programs.compiling import Signature
 from jaxspec.engine.programs.state import Capacity, Speculator
-from jaxspec.errors import ContextLengthError, InputError, named, notices
+from jaxspec.errors import OUT_OF_MEMORY, ContextLengthError, InputError, named, notices
 from jaxspec.models.modules import byte_count, weight_bytes
 from jaxspec.ops.interface import CacheFormat
 from jaxspec.ops.matrix import FLOAT_TYPES
@@ -30,7 +27,6 @@ _POOL_SHARE = 0.7
 _PACKED_BITS = {"q8_0": 8.5, "q4_0": 4.5}  # For each weight.
 _FILE_BITS = {"Q6_K": 6.6, "Q4_K_M": 4.9, "Q3_K_M": 4.0, "Q2_K": 3.2}
 _MOST_DEVICES, _UNEVENNESS = 64, 1.1
-_USUAL_SHARE, _LARGEST_SHARE = 0.75, 0.92  # Of a GPU's memory, for JAX.
 
 
 class Sizer:
@@ -136,7 +132,7 @@ class Sizer:
         return fitting_capacity(model, signature, capacity, least=least, unread=unread, free=self._free())
 
     def _free(self) -> int:
-        return int(self._model.placement.agreed(np.float32(devices.free_memory(self._model.device))))
+        return int(self._model.placement.agreed(np.float32(self._model.free_bytes)))
 
 
 class SizedDrafts(NamedTuple):
@@ -178,13 +174,6 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def _unclaimed_memory(device: jax.Device) -> float:
-    """What more of a GPU JAX could be told to take."""
-    if device.platform != "gpu" or any(name.endswith("CLIENT_MEM_FRACTION") for name in os.environ):
-        return 0
-    return (device.memory_stats() or {}).get("bytes_limit", 0) * (_LARGEST_SHARE / _USUAL_SHARE - 1)
-
-
 def state_bytes(signature: Signature, capacity: Capacity) -> int:
     state, snapshot = signature.state_shapes(capacity)
     return byte_count(state) + capacity.prefixes * byte_count(snapshot)
@@ -220,7 +209,9 @@ def fitting_capacity(
             raise InputError(
                 f"{model.source.checkpoint.name} needs {(unread + state) / 1e9:.2f} GB with a context of "
                 f"{capacity.context:,}, and {free / 1e9:.2f} GB is free. "
-                f"Use {', or '.join(fitting) or 'a smaller model, as a GGUF or with ' + named('quantize')}."
+                f"Use {', or '.join(fitting) or 'a smaller model, as a GGUF or with ' + named('quantize')}. "
+                f"If more can be had, say how much with {named('memory')}.",
+                code=OUT_OF_MEMORY,
             )
         capacity = smaller
 
@@ -238,8 +229,6 @@ def remedies(model: OpenedModel, weights: int, state: int, free: int) -> list[st
     bits = _PACKED_BITS.get(model.options.quantize) or 8 * file_bytes / parameters
     spare, found = free - weights - state, []
 
-    if _unclaimed_memory(model.device) >= -spare > 0:
-        found.append(f"more of the card, with XLA_PYTHON_CLIENT_MEM_FRACTION={_LARGEST_SHARE}")
     smaller = {named("quantize", name): each for name, each in _PACKED_BITS.items() if is_float}
     smaller |= {f"a {name} GGUF": each for name, each in _FILE_BITS.items()}
     found += [name for name, each in smaller.items() if weights * (1 - each / bits) >= -spare][:1]

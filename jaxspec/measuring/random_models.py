@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxspec.checkpoints import Checkpoint, StoredTensor
-from jaxspec.measuring.random_weights import random_matrix
+from jaxspec.ops.random_weights import random_matrix
 from jaxspec.ops.tensor_types import row_bytes
 
 _POOL_RUNS = 1 << 14

@@ -11,6 +11,7 @@ from jax import Array
 from jaxspec.ops.interface import Packed, Rows
 from jaxspec.ops.matrix import Matrix, Stored
 from jaxspec.ops.portable import PortableOps
+from jaxspec.ops.scatter import set_by_repeating
 
 _GROUP = 32
 _AFFINE_BITS = {"Q8_0": 8, "Q4_0": 4, "Q4_1": 4, "Q4_K": 4}  # Types that are exactly code * scale + bias, by groups.
@@ -22,7 +23,11 @@ class MetalOps(PortableOps):
     float_dtypes: ClassVar = PortableOps.float_dtypes | {"BF16": jnp.uint16}
 
     def barrier(self, values: Any) -> Any:
+        """jax-metal has none. The device's trial checks that its rounds come out alike without."""
         return values
+
+    def set_live(self, array: Array, where: tuple[Any, ...], values: Array, live: Array) -> Array:
+        return set_by_repeating(array, where, values, live)
 
     def widen(self, type: str, stored: Array) -> Array:
         if type == "BF16":
@@ -61,8 +66,13 @@ def _affine(type: str, stored: Stored) -> list[np.ndarray]:
 class MpsOps(MetalOps):
     """With jax-mps's quantised matmul."""
 
+    barrier = PortableOps.barrier
+
+    def _affine_bits(self, type: str) -> int | None:
+        return _AFFINE_BITS.get(type) if self.trusts(f"{type} matmul") else None
+
     def pack(self, matrix: Matrix) -> Packed:
-        if matrix.type not in _AFFINE_BITS:
+        if not self._affine_bits(matrix.type):
             return super().pack(matrix)
         groups = jax.ShapeDtypeStruct((matrix.rows, matrix.columns // _GROUP), jnp.float32)
         words = jax.ShapeDtypeStruct((matrix.rows, matrix.columns * _AFFINE_BITS[matrix.type] // 32), jnp.uint32)
@@ -73,14 +83,14 @@ class MpsOps(MetalOps):
         return Packed(arrays, matrix.type, matrix.rows, matrix.columns)
 
     def embed(self, ids: Array, rows: Rows, table: Packed) -> Array:
-        if not (bits := _AFFINE_BITS.get(table.type)):
+        if not (bits := self._affine_bits(table.type)):
             return super().embed(ids, rows, table)
         words, scales, biases = (jnp.take(each, ids, axis=0, mode="clip")[..., None] for each in table.arrays)
         codes = (words >> np.arange(0, 32, bits, dtype=np.uint32) & 2**bits - 1).reshape(len(ids), -1, _GROUP)
         return (codes.astype(jnp.float32) * scales + biases).reshape(len(ids), -1)
 
     def matmul(self, x: Array, weight: Packed) -> Array:
-        if weight.type not in _AFFINE_BITS:
+        if not self._affine_bits(weight.type):
             return super().matmul(x, weight)
         from jax_plugins.mps.ops import quantized_matmul
 

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
 import jax
@@ -19,6 +20,7 @@ Activation = Literal["none", "gelu", "swiglu", "clamped_swiglu", "geglu", "tanh"
 ACTIVATIONS = get_args(Activation)
 GATED = ("swiglu", "clamped_swiglu", "geglu")
 
+SetLive = Callable[[Array, tuple[Any, ...], Array, Array], Array]  # `Ops.set_live`
 Pool = Any  # The pages of all layers, as a pytree in the backend's own layout.
 
 
@@ -247,6 +249,10 @@ class Ops(abc.ABC):
     def barrier(self, values: Any) -> Any:
         """Keeps the compiler from fusing across this point, where that could change the rounding."""
         return values
+
+    def set_live(self, array: Array, where: tuple[Any, ...], values: Array, live: Bool[Array, "..."]) -> Array:
+        """array[where] = values, for the live entries. XLA drops the others, whose last index is past the end."""
+        return array.at[(*where[:-1], jnp.where(live, where[-1], array.shape[len(where) - 1]))].set(values, mode="drop")
 
     def reserve(self, shape: jax.ShapeDtypeStruct) -> Array:
         """An array of any values. It may take memory only as it is written."""

@@ -52,7 +52,7 @@ class PallasOps(PlaneOps):
     def matmul(self, x: Array, weight: Packed) -> Array:
         if weight.type in FLOAT_TYPES:
             return _float_matmul(x, weight.arrays[0][: weight.outputs], self.interpret)
-        return self.packed_matmul(x, weight)
+        return self.packed_matmul(x, weight) if self.trusts(f"{weight.type} matmul") else self.widened_matmul(x, weight)
 
     @abc.abstractmethod
     def packed_matmul(self, x: Array, weight: Packed) -> Array: ...
@@ -72,7 +72,7 @@ class TpuOps(PallasOps):
     def fwht(self, x: Array) -> Array:
         from jaxspec.pallas_kernels import tpu
 
-        return tpu.fwht(x, interpret=self.interpret)
+        return tpu.fwht(x, interpret=self.interpret) if self.trusts("transform") else super().fwht(x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +93,8 @@ class MosaicOps(PallasOps):
     def fwht(self, x: Array) -> Array:
         from jaxspec.pallas_kernels import mosaic
 
-        return mosaic.fwht(x, interpret=self.interpret) if x.shape[-1] in mosaic.FWHT_SIZES else super().fwht(x)
+        has_kernel = x.shape[-1] in mosaic.FWHT_SIZES and self.trusts("transform")
+        return mosaic.fwht(x, interpret=self.interpret) if has_kernel else super().fwht(x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,7 +140,7 @@ class TritonOps(PallasOps):
         bias: Array | None,
         activation: Activation,
     ) -> Array:
-        if any(each.type in FLOAT_TYPES for each in segments):
+        if any(each.type in FLOAT_TYPES or not self.trusts(f"{each.type} matmul") for each in segments):
             return super().project(x, rows, segments, norm, bias, activation)
         if activation in GATES and bias is None and self._kernels.fills_a_card_unsplit(padded_outputs(segments[0])):
             return self._gated(x, rows, segments, norm, GATES[activation])
@@ -147,7 +148,7 @@ class TritonOps(PallasOps):
         return activate(y if bias is None else y + bias, activation)
 
     def expert_matmul(self, x: Array, stack: Packed, blocks: Blocks, stride: int) -> Array:
-        if stack.type in FLOAT_TYPES:
+        if stack.type in FLOAT_TYPES or not self.trusts("experts"):
             return super().expert_matmul(x, stack, blocks, stride)
         operands = (self.layout(stack.type, stack.inputs), stack.arrays, x, blocks.expert, blocks.filled)
         return self._kernels.grouped_matmul(*operands, outputs=stride, card=self.card, interpret=self.interpret)
@@ -158,10 +159,11 @@ class TritonOps(PallasOps):
         kernels = self._kernels
         if obstacle := kernels.why_not_attend(pages.pool.cells):
             _note_portable_attention(obstacle)
+        if obstacle or not self.trusts("attention"):
             return super().attend(q, new, rows, pages, layer, heads, sinks)
         if new is not None and kernels.can_write(pages.pool.cells, rows.width):
             q, new = jnp.concatenate([q, new.reshape(len(q), -1, heads.size)], axis=1), None
-        pages = pool.with_written(pages, layer, rows, new)
+        pages = pool.with_written(self.set_live, pages, layer, rows, new)
         output, cells = kernels.attend(
             *(q, rows.spans, pages.table, layer, *pages.pool, sinks),
             query_heads=heads.queries,
@@ -173,15 +175,20 @@ class TritonOps(PallasOps):
         return output.astype(jnp.float32), pages.pool._replace(cells=cells)
 
     def recur(self, *operands: Any) -> tuple[Array, DeltaMemory]:
-        return delta_rule.recur_with(functools.partial(self._kernels.recur, interpret=self.interpret), *operands)
+        if not self.trusts("recurrence"):
+            return super().recur(*operands)
+        kernel = functools.partial(self._kernels.recur, interpret=self.interpret)
+        return delta_rule.recur_with(kernel, self.set_live, *operands)
 
     def fwht(self, x: Array) -> Array:
-        return self._kernels.fwht(x, interpret=self.interpret)
+        return self._kernels.fwht(x, interpret=self.interpret) if self.trusts("transform") else super().fwht(x)
 
     @functools.partial(jax.named_call, name="sample")
     def sample(
         self, logits: Array, rows: Rows, history: Array, settings: Array, allowed: Array | None = None
     ) -> tuple[Array, Array]:
+        if not self.trusts("sampler"):
+            return super().sample(logits, rows, history, settings, allowed)
         logits = jax.lax.cond(
             sampling.adjusts(settings), lambda: sampling.adjusted(logits, rows, history, settings), lambda: logits
         )

@@ -13,14 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxspec.errors import notices
-from jaxspec.ops.matrix import Matrix
+from jaxspec.errors import is_exhaustion, notices
 from jaxspec.ops.portable import PortableOps
+from jaxspec.ops.random_weights import random_matrix
 from jaxspec.pallas_kernels.routes import Card
 
 _GRAPHS = "xla_gpu_enable_command_buffer"
 _IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"
-_MOST_ERROR = 0.03
+MOST_ERROR = 0.03
 
 
 def compiler_options(platform: str) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def compiler_options(platform: str) -> dict[str, Any]:
 def working_options(device: jax.Device) -> dict[str, Any]:
     """Those of the `compiler_options` that this GPU can take."""
     options = compiler_options("cuda" if Card.of(device).capability else "rocm")
-    if _GRAPHS in options and (cause := _failure(functools.partial(_run_loops, options), device)):
+    if _GRAPHS in options and (cause := failure_of(functools.partial(_run_loops, options), device)):
         notices.warning("Drafters will wait for the host at each token: loops do not run in a CUDA graph (%s).", cause)
         del options[_GRAPHS]
     return options
@@ -45,10 +45,10 @@ def working_options(device: jax.Device) -> dict[str, Any]:
 
 @functools.cache
 def why_matmul_fails(ops: PortableOps, device: jax.Device) -> str | None:
-    return _failure(functools.partial(_multiply, ops), device)
+    return failure_of(functools.partial(_multiply, ops), device)
 
 
-def _failure(trial: Callable[[], None], device: jax.Device) -> str | None:
+def failure_of(trial: Callable[[], None], device: jax.Device) -> str | None:
     def run() -> None:
         with jax.default_device(device):
             trial()
@@ -57,17 +57,16 @@ def _failure(trial: Callable[[], None], device: jax.Device) -> str | None:
         error = thread.submit(run).exception()  # Each stage of each compiler has errors of its own.
     if error is None:
         return None
+    if is_exhaustion(error):  # That says nothing of the kernel.
+        raise error
     return str(error).strip().partition("\n")[0][:160].rstrip(".") or type(error).__name__
 
 
 def _multiply(ops: PortableOps) -> None:
-    random = np.random.default_rng(0)
-    blocks = random.integers(256, size=(64, 144), dtype=np.uint8)
-    blocks[:, :4] = np.array([0.002, 0.015], np.float16).view(np.uint8)  # A block's two factors.
-    matrix, x = Matrix.of("Q4_K", blocks, 256), random.standard_normal((16, 256), np.float32)
+    matrix, x = random_matrix("Q4_K", 64, 256), np.random.default_rng(0).standard_normal((16, 256), np.float32)
     expected = x @ matrix.values().T
     error = np.linalg.norm(jax.jit(ops.matmul)(x, ops.pack(matrix)) - expected) / np.linalg.norm(expected)
-    if not error < _MOST_ERROR:
+    if not error < MOST_ERROR:
         raise ArithmeticError(f"a trial product is off by {error:.0%}")
 
 

@@ -49,7 +49,19 @@ class Backend:
         if self._has_strangers and not request.cache_salt:
             for answer in answers:
                 answer.is_remembered = False
-        return Job(self._engine, generation, answers)
+        return Job(self, generation, answers)
+
+    def start(self, job: "Job") -> None:
+        for answer in job.answers:
+            self._engine.submit(answer, answer.on_chunk)
+
+    def cancel(self, job: "Job") -> None:
+        for answer in job.answers:
+            answer.cancel()
+
+    def stepping(self, on_failure: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+        """`on_failure` is called if no further answer can run."""
+        return self._engine.stepping()
 
     def encode(self, generation: Generation) -> list[int]:
         """The token ids of the first prompt, even if the context would not hold them."""
@@ -74,8 +86,8 @@ class Backend:
 class Job:
     """The answers to one request, one for each choice."""
 
-    def __init__(self, engine: Engine, generation: Generation, answers: list[Answer]) -> None:
-        self._engine, self._answers, self.generation = engine, answers, generation
+    def __init__(self, backend: Backend, generation: Generation, answers: list[Answer]) -> None:
+        self._backend, self.answers, self.generation = backend, answers, generation
         self.prompt_ids = [answer.prompt.ids for answer in answers]
         self._inbox: Inbox = asyncio.Queue()
         self._endings: dict[int, Ending] = {}
@@ -83,15 +95,14 @@ class Job:
         self._prompt_logprobs: list[list[Any]] = [[] for _ in answers]
 
     def start(self) -> None:
-        for choice, answer in enumerate(self._answers):
-            forward = _forwarder(self._inbox, choice, self.generation.stream)
+        for choice, answer in enumerate(self.answers):
+            answer.on_chunk = forward = _forwarder(self._inbox, choice, self.generation.stream)
             if self.generation.reports_progress:
                 answer.on_progress = forward
-            self._engine.submit(answer, forward)
+        self._backend.start(self)
 
     def cancel(self) -> None:
-        for answer in self._answers:
-            answer.cancel()
+        self._backend.cancel(self)
 
     async def next_event(self) -> Event:
         """Nothing is lost if the wait is cancelled."""
@@ -122,17 +133,17 @@ class Job:
         stats = result.stats
         reason: Any
         if result.finish_reason == "length":
-            is_full = stats.prompt_tokens + stats.generated_tokens >= self._engine.max_context
+            is_full = stats.prompt_tokens + stats.generated_tokens >= self._backend.max_context
             reason = "context" if is_full else "max_tokens"
         elif result.tool_calls:
             reason = "tool_calls"
         else:
             reason = "stop_string" if result.stop_string else "end_token"
-        reasoning_tokens = len(self._engine.tokenizer.encode_as_text(result.reasoning)) if result.reasoning else 0
+        reasoning_tokens = len(self._backend.tokenizer.encode_as_text(result.reasoning)) if result.reasoning else 0
         ending = Ending(reason, result.stop_string, min(reasoning_tokens, stats.generated_tokens), stats)
         self._endings[event.choice] = ending
         usage = None
-        if len(self._endings) == len(self._answers):
+        if len(self._endings) == len(self.answers):
             usage = Usage.of([self._endings[choice] for choice in sorted(self._endings)], self.generation.choices)
         return dataclasses.replace(event, ending=ending, usage=usage)
 

@@ -7,7 +7,13 @@ from jaxspec.errors import CONTEXT_LENGTH_EXCEEDED, INVALID_VALUE, ContextLength
 
 UNSUPPORTED = "unsupported_parameter"
 
-_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
+_OPENAI_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -16,6 +22,7 @@ _ANTHROPIC_TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
     500: "api_error",
+    503: "api_error",
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 _MOST_NOTICES = 1024  # Clients choose the names in them, and must not be able to fill the log.

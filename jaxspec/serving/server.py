@@ -17,6 +17,7 @@ from jaxspec.serving.app import new_app
 from jaxspec.serving.backend import Backend
 from jaxspec.serving.config import ServerOptions
 from jaxspec.serving.connections import WatchedConnection
+from jaxspec.serving.hosts import Leader
 
 
 class Server(uvicorn.Server):
@@ -58,7 +59,8 @@ def serve(listener: socket.socket, engine: Engine, defaults: dict[str, Any], opt
     """Returns after SIGTERM, once the running answers have finished."""
     engine.warm_up(guided=True)
     host, port = listener.getsockname()[:2]
-    server = new_server(Backend(engine, defaults, options.alias, has_strangers(host, options)), options)
+    kind = Leader if engine.model.placement.spans_hosts else Backend
+    server = new_server(backend := kind(engine, defaults, options.alias, has_strangers(host, options)), options)
     gc.freeze()
     gc.set_threshold(10_000)
 
@@ -69,7 +71,7 @@ def serve(listener: socket.socket, engine: Engine, defaults: dict[str, Any], opt
     for number in signal.SIGINT, signal.SIGTERM:  # uvicorn would handle them only while it runs.
         signal.signal(number, server.handle_exit)
     notices.info("Listening on http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
-    with engine.stepping():
+    with backend.stepping(on_failure=lambda: setattr(server, "should_exit", True)):
         server.run([listener])
     if server.stop_signal == signal.SIGINT:
         raise KeyboardInterrupt

@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxspec.engine.answer import Answer
 from jaxspec.engine.engine import Engine
-from jaxspec.engine.loading.devices import free_memory
 from jaxspec.engine.loading.drafters import Drafts
 from jaxspec.engine.loading.model import OpenedModel
 from jaxspec.engine.options import DEFAULT_SAMPLER, Request
@@ -104,4 +103,4 @@ def _slot_count(model: OpenedModel, context: int) -> int:
     format = CacheFormat(model.options.kv_type, model.options.kv_rotation)
     slot_bytes = byte_count(jax.eval_shape(lambda: model.target.new_cache(1, context, format)))
     most = _CPU_SLOTS if model.device.platform == "cpu" else _ACCELERATOR_SLOTS
-    return max(1, min(most, (free_memory(model.device) - model.unread_bytes) // (2 * slot_bytes)))
+    return max(1, min(most, (model.free_bytes - model.unread_bytes) // (2 * slot_bytes)))

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from jaxspec.checkpoints import fingerprint
 from jaxspec.checkpoints.heads.common import HeadFiles
-from jaxspec.engine.loading.devices import all_devices, free_memory, require_count
+from jaxspec.engine.loading.devices import all_devices, require_count
 from jaxspec.engine.loading.drafters import DraftOpener, Drafts
 from jaxspec.engine.loading.model import OpenedModel, open_target
 from jaxspec.engine.loading.trained_heads import forget_head, last_head, remember_head
@@ -184,7 +184,7 @@ def _on_fewest_devices(model: Location, options: ModelOptions, placement: Placem
     options = dataclasses.replace(options, coordinator=None, processes=None, process_id=None)
     loaded = open_target(model, dataclasses.replace(options, devices=1))
     for count in range(2, sum(each.process_index == jax.process_index() for each in placement.devices) + 1):
-        if loaded.store or loaded.weight_bytes <= _WEIGHTS_SHARE * free_memory(loaded.device):
+        if loaded.store or loaded.weight_bytes <= _WEIGHTS_SHARE * loaded.free_bytes:
             break
         with contextlib.suppress(InputError):  # Not every count divides the model.
             loaded = open_target(model, dataclasses.replace(options, devices=count))

@@ -131,7 +131,7 @@ def test_the_extras_resolve_for_a_mac(extra, tmp_path):
 
 def test_a_mac_times_each_path_once_and_says_why_one_fails(tiny_model, tmp_path, monkeypatch, caplog):
     """This machine's `gpu` path fails for real."""
-    monkeypatch.setattr(devices, "_apple_plugins", lambda: [f"jax-mps {tmp_path}"])
+    monkeypatch.setattr(devices, "apple_plugins", lambda: [f"jax-mps {tmp_path}"])
     with caplog.at_level("INFO"):
         assert jaxspec.load(tiny_model, "none").settings["device"] == "cpu"
     assert re.search(r"Using the cpu \(cpu: [\d.]+ tokens a second; gpu failed: JAX finds no gpu", caplog.text)

@@ -47,7 +47,7 @@ def test_it_gives_way_to_a_busy_program_at_once_and_comes_back(cores):
     assert run(search, scaling, 1000) < 1.02
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral", "qwen3_5"])
+@pytest.mark.parametrize("family", ["qwen3", "mixtral", "qwen3_5_text"])
 def test_same_text_and_logits_on_any_number_of_threads(family):
     ids, seen = np.random.default_rng(0).integers(5, 200, 100).tolist(), []
     for threads in (1, 3, 16, 64):

@@ -1,10 +1,13 @@
 """The kernels that the op suite does not reach on a CPU: those for TPUs, and a GPU's for large sizes and rare cases."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxspec.ops import probes
 from jaxspec.ops.interface import CacheFormat, Heads, HeadWeights, Norm, Pages
 from jaxspec.ops.pallas import TpuOps, TritonOps
 from jaxspec.ops.portable import PortableOps
@@ -12,6 +15,7 @@ from jaxspec.ops.sampler_settings import sampler_row
 from jaxspec.ops.selection import choose_ops
 from jaxspec.pallas_kernels import gpu
 from jaxspec.pallas_kernels.decoding import compute_half
+from jaxspec.pallas_kernels.gpu import attention
 from jaxspec.pallas_kernels.layout import FORMATS, Layout
 from tests.support.op_references import activate, assert_close, make_rows, normal, normalize, rotate
 from tests.support.weights import PACKED_TYPES, exact_values, random_matrix
@@ -103,3 +107,14 @@ def test_the_sampler_draws_the_portable_ones_tokens_from_a_large_vocabulary():
         (tokens, margins), (expected_tokens, expected_margins) = ours(*operands), theirs(*operands)
         np.testing.assert_array_equal(tokens, expected_tokens)
         np.testing.assert_allclose(margins, expected_margins, atol=1e-4)
+
+
+@slow
+@pytest.mark.parametrize("cache", ["f16", "q8_0"])
+def test_attention_with_the_splits_that_a_gpu_gets(cache, monkeypatch):
+    monkeypatch.setattr(attention, "_INTERPRETED_SPLITS", attention._SPLITS)
+    jax.clear_caches()
+    run = functools.partial(probes.attention, Heads(4, 2, 64, 0.125), CacheFormat(cache))
+    for ours, expected in zip(run(GPU, GPU.tile), run(PortableOps(), GPU.tile), strict=True):
+        assert_close(ours, expected, 0.03)
+    jax.clear_caches()

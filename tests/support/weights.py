@@ -3,8 +3,8 @@
 import gguf
 import numpy as np
 
-from jaxspec.measuring.random_weights import HALF_FIELDS, random_matrix, set_iq1_m_factors
 from jaxspec.ops.matrix import FLOAT_TYPES, Matrix
+from jaxspec.ops.random_weights import HALF_FIELDS, random_matrix, set_iq1_m_factors
 
 __all__ = ["PACKED_TYPES", "WEIGHT_TYPES", "exact_values", "extreme_matrix", "random_matrix", "without_offsets"]
 

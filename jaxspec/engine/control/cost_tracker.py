@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import platform
 import time
 from typing import Any
 
@@ -77,7 +76,7 @@ class CostTracker:
     """An engine's present `costs`. `settings` are what they depend on besides the machine and the models' shapes."""
 
     def __init__(self, programs: Programs, settings: list[Any]) -> None:
-        machine = [platform.node(), platform.machine(), os.cpu_count(), jax.__version__]
+        machine = [cpu_kernels.processor_identity(), os.cpu_count(), jax.__version__]
         shapes = [leaf.shape for leaf in programs.weights]
         drafters = [type(drafter).__name__ for drafter in programs.speculator.drafters]
         self._identity = [TargetTerms._fields, shapes, drafters, programs.capacity.slots, settings, machine]

@@ -11,9 +11,11 @@ import sys
 import threading
 
 import jax
+import psutil
 
 from jaxspec import cpu_kernels
 from jaxspec.checkpoints import Checkpoint, fingerprint
+from jaxspec.engine.loading.card_memory import free_on_card
 from jaxspec.engine.options import ModelOptions
 from jaxspec.engine.programs.placement import Placement
 from jaxspec.engine.programs.runtime import configure_jax
@@ -39,7 +41,7 @@ def all_devices(options: ModelOptions, kind: str | None = None) -> list[jax.Devi
 
 def place(options: ModelOptions, checkpoint: Checkpoint) -> Placement:
     is_open = (
-        options.device == options.backend == "auto" and _apple_plugins() and checkpoint.files
+        options.device == options.backend == "auto" and apple_plugins() and checkpoint.files
     )  # A trial needs files.
     devices = all_devices(options, _faster_on_a_mac(checkpoint, options.quantize) if is_open else None)
     if not options.coordinator:
@@ -61,7 +63,19 @@ def free_memory(device: jax.Device) -> int:
     stats = device.memory_stats() or {}
     if "bytes_limit" not in stats:
         return cpu_kernels.available_memory()
-    return max(stats["bytes_limit"] - stats["bytes_in_use"] - _WORKING_BYTES, 0)
+    free = stats["bytes_limit"] - stats["bytes_in_use"]
+    if device.platform == "gpu" and (on_card := free_on_card(device)) is not None:
+        free = min(free, on_card + max(stats.get("pool_bytes", 0) - stats["bytes_in_use"], 0))
+    return max(free - _WORKING_BYTES, 0)
+
+
+def held_memory(device: jax.Device) -> int:
+    """What this process has of it."""
+    return (device.memory_stats() or {}).get("bytes_in_use", psutil.Process().memory_info().rss)
+
+
+def is_on_trial(device: jax.Device) -> bool:
+    return device.platform != "cpu"
 
 
 def require_count(wanted: int, devices: list[jax.Device]) -> None:
@@ -74,7 +88,7 @@ def require_count(wanted: int, devices: list[jax.Device]) -> None:
 
 
 @functools.cache
-def _apple_plugins() -> list[str]:
+def apple_plugins() -> list[str]:
     if sys.platform != "darwin":
         return []
     return [f"{name} {each.version}" for name in _APPLE_PLUGINS for each in importlib.metadata.distributions(name=name)]
@@ -100,7 +114,7 @@ def _faster_on_a_mac(checkpoint: Checkpoint, quantize: str) -> str:
         with activity("Timing the CPU and the GPU, once"):
             return {device: _trial(checkpoint.name, quantize, device) for device in ("cpu", "gpu")}
 
-    identity = [fingerprint(checkpoint), quantize, _apple_plugins(), jax.__version__, cpu_kernels.is_built()]
+    identity = [fingerprint(checkpoint), quantize, apple_plugins(), jax.__version__, cpu_kernels.is_built()]
     trials = remembered("devices", identity, measure)
     rates = {device: rate for device, rate in trials.items() if not isinstance(rate, str)}
     best = max(rates, key=rates.__getitem__, default="cpu")

@@ -20,15 +20,15 @@ from jaxspec.checkpoints.parameters import Loaded
 from jaxspec.checkpoints.read_ahead import bytes_read_ahead
 from jaxspec.checkpoints.rope_changes import with_rope_changes
 from jaxspec.checkpoints.sources import open_tokenizer_files, require_runnable, require_target
-from jaxspec.engine.loading.devices import place
-from jaxspec.engine.options import ModelOptions
+from jaxspec.engine.loading import devices
+from jaxspec.engine.options import ModelOptions, size_in_bytes
 from jaxspec.engine.programs.placement import Placement
 from jaxspec.engine.programs.program_store import sources_digest
-from jaxspec.errors import INVALID_VALUE, InputError, named
+from jaxspec.errors import INVALID_VALUE, InputError, named, notices
 from jaxspec.models.modules import weight_bytes
 from jaxspec.models.target import Target
 from jaxspec.ops.expert_store import ExpertStore
-from jaxspec.ops.interface import Ops
+from jaxspec.ops.interface import CacheFormat, Ops
 from jaxspec.ops.selection import choose_ops, why_not_native
 from jaxspec.prepare import OnRead, Prepared, prepare
 from jaxspec.prepare.sharding import WHOLE, Shard
@@ -125,6 +125,14 @@ class OpenedModel:
         return self.store.budget or sum(self.store.layer_bytes) if self.store else 0
 
     @property
+    def free_bytes(self) -> int:
+        """Of one device's memory, now."""
+        if self.options.memory is None:
+            return devices.free_memory(self.device)
+        held = devices.held_memory(self.device)
+        return max(size_in_bytes("memory", self.options.memory) - held, 0)
+
+    @property
     def kernels(self) -> str:
         return cpu_kernels.instruction_set() if self.target.ops.name == "native" else self.device.device_kind
 
@@ -206,11 +214,29 @@ def open_target(
         source = open_adapted_model(model, options.quantize, options.lora)
     else:
         source = open_model(model, options.quantize, require_target)
-    source = dataclasses.replace(source, context=options.context)
-    placement = place(options, source.checkpoint)
+    return _placed(dataclasses.replace(source, context=options.context), options, tokenizer)
+
+
+def _placed(source: ModelSource, options: ModelOptions, tokenizer: TokenizerName | None) -> OpenedModel:
+    placement = devices.place(options, source.checkpoint)
     ops, shard = choose_ops(options.backend, placement.device.platform), Shard(0, placement.count)
     store = ExpertStore(options.expert_bytes) if options.expert_memory or options.cpu_moe else None
     prepared = source.prepare(ops, shard, store)
+    if devices.is_on_trial(placement.device):
+        from jaxspec.engine.loading import device_trial
+
+        try:
+            ops = device_trial.proven_ops(
+                prepared.module, CacheFormat(options.kv_type, options.kv_rotation), placement.device
+            )
+        except device_trial.UnfitDevice as error:
+            if options.device != "auto" or options.backend != "auto" or placement.count > 1:
+                raise
+            notices.warning("Using the CPU. %s", error.cause)
+            return _placed(source, dataclasses.replace(options, device="cpu"), tokenizer)
+        if ops != prepared.module.ops:
+            store = store and ExpertStore(store.budget)
+            prepared = source.prepare(ops, shard, store)
     if store:
         _require_usable(store, source.checkpoint.name)
         if store.budget and store.budget >= sum(store.layer_bytes):

@@ -7,11 +7,9 @@ traced it, a small entry under the program's *name* points to it, and that one i
 import contextlib
 import functools
 import hashlib
-import itertools
 import math
 import os
 import pickle
-import platform
 import re
 import sys
 from collections.abc import Callable
@@ -149,17 +147,10 @@ def _path(folder: Path, name: str) -> Path:
     settings = sorted(item for item in jax.config.values.items() if "cache" not in item[0])
     flags = sorted(item for item in os.environ.items() if item[0].startswith(("XLA_", "FLAX_")))
     versions = sys.version, jax.__version__, jaxlib.__version__, flax.__version__, np.__version__
-    return folder / hashlib.sha256(repr((name, settings, flags, versions, _processor())).encode()).hexdigest()
-
-
-@functools.cache
-def _processor() -> list[str]:
-    """XLA uses all of its instructions. Where the system does not list them, the machine's name stands in."""
-    lines = []
-    with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
-        first = itertools.takewhile(str.strip, file)
-        lines = [line for line in first if line.startswith(("model", "flags", "Features", "CPU part"))]
-    return [platform.machine(), *(lines or [platform.node()])]
+    return (
+        folder
+        / hashlib.sha256(repr((name, settings, flags, versions, cpu_kernels.processor_identity())).encode()).hexdigest()
+    )
 
 
 def _seal(path: Path, payload: bytes) -> bytes:

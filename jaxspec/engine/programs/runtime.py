@@ -12,12 +12,20 @@ from jax._src import compilation_cache  # JAX has no public way to check an entr
 from jaxspec.errors import notices
 from jaxspec.storage import PRIVATE_FILE, discard, home_folder, is_own, open_to_others
 
+GPU_SHARE = 0.97
+
 
 @functools.cache
 def configure_jax() -> None:
     # Handing each round to another thread costs more than a small model's sampling. This setting is read
     # when JAX first starts its CPU backend.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
+    # JAX would take 75% of a GPU at once: too much beside other programs, and too little for a model that fills it.
+    if not any(
+        name.startswith(("XLA_CLIENT_", "XLA_PYTHON_CLIENT_")) and "PREALLOCATE" not in name for name in os.environ
+    ):
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(GPU_SHARE)
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         with contextlib.suppress(OSError):  # Without a home that can be written, each start compiles.
             if folder := _own_cache_folder():

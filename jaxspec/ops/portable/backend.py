@@ -86,8 +86,13 @@ def activate(x: Array, activation: Activation) -> Array:
 @dataclasses.dataclass(frozen=True)
 class PortableOps(Ops):
     name = "xla"
-    tile = 8
+    tile: ClassVar[int] = 8
     float_dtypes: ClassVar[dict[str, Any]] = {"F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
+
+    failed: frozenset[str] = dataclasses.field(default=frozenset(), kw_only=True)  # Kernels, in the device's trial.
+
+    def trusts(self, kernel: str) -> bool:
+        return kernel not in self.failed
 
     def barrier(self, values: Any) -> Any:
         return jax.lax.optimization_barrier(values)
@@ -184,7 +189,7 @@ class PortableOps(Ops):
         self, q: Array, new: Array | None, rows: Rows, pages: Pages, layer: Array, heads: Heads, sinks: Array | None
     ) -> tuple[Array, Pool]:
         """Writes any `new` keys and values [rows, 2, kv_heads, size], then attends. `q` is scaled already."""
-        pages = pool.with_written(pages, layer, rows, new)
+        pages = pool.with_written(self.set_live, pages, layer, rows, new)
         queries = q.reshape(-1, rows.width, heads.kv, heads.queries // heads.kv, heads.size)
         return attention.attend(queries, rows, pages, layer, heads, sinks), pages.pool
 
@@ -210,7 +215,7 @@ class PortableOps(Ops):
         q, k, v = split_heads(qkv, heads, weights)
         new = None if heads.borrows else jnp.stack([prepare(k, weights.key_norm), rotate(v, value_block)], axis=1)
         if not heads.queries:
-            return q.reshape(rows.size, 0), pool.with_written(pages, layer, rows, new).pool
+            return q.reshape(rows.size, 0), pool.with_written(self.set_live, pages, layer, rows, new).pool
         q = prepare(q, weights.query_norm) * heads.scale
         output, written = self.attend(q, new, rows, pages, layer, heads, weights.sinks)
         return rotate(output, value_block).reshape(rows.size, -1), written
@@ -261,15 +266,16 @@ class PortableOps(Ops):
         results = project(hidden, (experts.down,), width, experts.down_bias).reshape(-1, width)
         x = jnp.zeros_like(x) if residual is None else residual
         for rank in range(routing.chosen):
-            x = x + weights[:, rank, None] * jnp.take(results, places[:, rank], axis=0, mode="fill", fill_value=0)
+            result = jnp.take(results, places[:, rank], axis=0, mode="clip")
+            x = x + weights[:, rank, None] * jnp.where(is_run[:, rank, None], result, 0)
         return x if shared is None else x + shared * jax.nn.sigmoid(logits[:, routing.experts :])
 
     def new_delta_state(self, layers: int, slots: int, heads: DeltaHeads) -> Array:
         return jnp.zeros((layers, slots, heads.values, heads.key_size, heads.value_size))
 
     def recur(self, *operands: Any) -> tuple[Array, DeltaMemory]:
-        """Takes the operands of `delta_rule.recur`."""
-        return delta_rule.recur(*operands)
+        """Takes the later operands of `delta_rule.recur`."""
+        return delta_rule.recur(self.set_live, *operands)
 
     @functools.partial(jax.named_call, name="delta rule")
     def delta_rule(
@@ -290,7 +296,7 @@ class PortableOps(Ops):
 
     @functools.partial(jax.named_call, name="convolution")
     def short_conv(self, x: Array, rows: Rows, journal: Array, layer: Array, weights: Array) -> tuple[Array, Array]:
-        return short_conv.run(x, rows, journal, layer, weights)
+        return short_conv.run(self.set_live, x, rows, journal, layer, weights)
 
     def fwht(self, x: Array) -> Array:
         return hadamard.fwht(x)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxspec.ops.interface import DeltaHeads, DeltaMemory, DeltaWeights, Rows
+from jaxspec.ops.interface import DeltaHeads, DeltaMemory, DeltaWeights, Rows, SetLive
 
 _UNIT_EPSILON = 1e-6
 
@@ -58,6 +58,7 @@ def recur_from_start(
 
 
 def recur(
+    set_live: SetLive,
     entries: Float[Array, "spans width recorded"],
     rows: Rows,
     memory: DeltaMemory,
@@ -68,30 +69,30 @@ def recur(
 ) -> tuple[Float[Array, "spans width value_heads value_size"], DeltaMemory]:
     """What each row reads from the state, before the gated norm."""
     (before, after), end = advance.T, rows.start + rows.count
-    spans, (slots, journal_rows) = jnp.arange(len(entries)), memory.journal.shape[1:3]
+    spans, journal_rows = jnp.arange(len(entries)), memory.journal.shape[2]
 
     def step(i: Array, carry: tuple[Array, State, State, Array]) -> tuple[Array, State, State, Array]:
         journal, state, kept, outputs = carry
         position = before + i
         is_new, row = (position >= rows.start) & (position < end), jnp.clip(position - rows.start, 0, rows.width - 1)
-        where = (layer, jnp.where(is_new, rows.slot, slots), position % journal_rows)
-        journal = journal.at[where].set(entries[spans, row], mode="drop")
+        journal = set_live(journal, (layer, rows.slot, position % journal_rows), entries[spans, row], is_new)
         seen = position[:, None] + jnp.arange(1 - heads.conv_size, 1)
         window = jnp.where(seen[:, :, None] >= 0, journal[layer, rows.slot[:, None], seen % journal_rows], 0)
         state, output = _update(state, *step_inputs(window, heads, weights))
-        outputs = outputs.at[spans, jnp.where(is_new, row, rows.width)].set(output, mode="drop")
+        outputs = set_live(outputs, (spans, row), output, is_new)
         return journal, state, jnp.where((position < after)[:, None, None, None], state, kept), outputs
 
     state = jnp.where((before > 0)[:, None, None, None], memory.state[layer, rows.slot], 0)
     outputs = jnp.zeros((len(entries), rows.width, heads.values, heads.value_size))
     steps = jnp.max(jnp.where(rows.count > 0, end - before, 0))
     journal, _, kept, outputs = jax.lax.fori_loop(0, steps, step, (memory.journal, state, state, outputs))
-    written = memory.state.at[layer, jnp.where(rows.count > 0, rows.slot, slots)].set(kept, mode="drop")
+    written = set_live(memory.state, (layer, rows.slot), kept, rows.count > 0)
     return outputs, DeltaMemory(written, journal)
 
 
 def recur_with(
     kernel: Callable[..., tuple[Array, Array]],
+    set_live: SetLive,
     entries: Float[Array, "spans width recorded"],
     rows: Rows,
     memory: DeltaMemory,
@@ -102,7 +103,7 @@ def recur_with(
 ) -> tuple[Float[Array, "spans width value_heads value_size"], DeltaMemory]:
     """Like `recur`, but every step's inputs are made at once, and `kernel` runs only the recurrence."""
     (before, after), end = advance.T, rows.start + rows.count
-    spans, (slots, journal_rows) = jnp.arange(len(entries))[:, None], memory.journal.shape[1:3]
+    spans, journal_rows = jnp.arange(len(entries))[:, None], memory.journal.shape[2]
     positions = before[:, None] + jnp.arange(1 - heads.conv_size, journal_rows + 1 - heads.conv_size + rows.width)
     row = positions - rows.start[:, None]
     old = jnp.where(positions[..., None] >= 0, memory.journal[layer, rows.slot[:, None], positions % journal_rows], 0)
@@ -115,8 +116,8 @@ def recur_with(
     outputs, state = kernel(plans, layer, *inputs, memory.state)
 
     recorded = rows.live & (rows.positions >= end[:, None] - journal_rows)  # Later rows would overwrite the others.
-    where = (layer, jnp.where(recorded, rows.slot[:, None], slots), rows.positions % journal_rows)
+    where = (layer, rows.slot[:, None], rows.positions % journal_rows)
     # These equal `entries` wherever they are recorded. XLA copies a journal unless its write depends on its read.
     recorded_entries = timeline[spans, rows.positions - positions[:, :1]]
-    journal = memory.journal.at[where].set(recorded_entries, mode="drop")
+    journal = set_live(memory.journal, where, recorded_entries, recorded)
     return outputs[spans, rows.positions - before[:, None]], DeltaMemory(state, journal)

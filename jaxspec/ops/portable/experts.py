@@ -56,6 +56,6 @@ def sort_into_blocks(
     ends = _running_sums(needed)
     places = (ends - needed)[chosen] * block + jnp.take_along_axis(earlier, chosen, axis=1)
     places = jnp.where(is_run, places, most * block)
-    filling = jnp.zeros(most * block, jnp.int32).at[places].set(jnp.arange(rows)[:, None], mode="drop")
+    filling = jnp.zeros(most * block + 1, jnp.int32).at[places].set(jnp.arange(rows)[:, None])[:-1]
     expert = jnp.minimum((jnp.arange(most)[:, None] >= ends).sum(1), experts - 1)
     return Blocks(filling.reshape(most, block), expert, ends[-1]), places

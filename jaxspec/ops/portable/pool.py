@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
-from jaxspec.ops.interface import CACHE_BLOCK, PAGE_TOKENS, CacheFormat, Heads, Pages, Rows
+from jaxspec.ops.interface import CACHE_BLOCK, PAGE_TOKENS, CacheFormat, Heads, Pages, Rows, SetLive
 
 _HALF_MAX = 65504.0
 
@@ -45,22 +45,20 @@ def _encode(x: Array, format: CacheFormat) -> PagePool:
 
 
 def with_written(
-    pages: Pages, layer: Array, rows: Rows, keys_and_values: Float[Array, "rows 2 kv_heads size"] | None
+    set_live: SetLive,
+    pages: Pages,
+    layer: Array,
+    rows: Rows,
+    keys_and_values: Float[Array, "rows 2 kv_heads size"] | None,
 ) -> Pages:
     if keys_and_values is None:
         return pages
     pool: PagePool = pages.pool
     page = pages.table[rows.slot[:, None], rows.positions // PAGE_TOKENS]
-    where = (
-        layer,
-        slice(None),
-        slice(None),
-        jnp.where(rows.live, page, pool.cells.shape[3]),
-        rows.positions % PAGE_TOKENS,
-    )
+    where = layer, slice(None), slice(None), page, rows.positions % PAGE_TOKENS
     new = _encode(keys_and_values.reshape(-1, rows.width, *keys_and_values.shape[1:]), pages.format)
-    scales = None if pool.scales is None else pool.scales.at[where].set(new.scales, mode="drop")
-    return dataclasses.replace(pages, pool=PagePool(pool.cells.at[where].set(new.cells, mode="drop"), scales))
+    scales = None if pool.scales is None else set_live(pool.scales, where, new.scales, rows.live)
+    return dataclasses.replace(pages, pool=PagePool(set_live(pool.cells, where, new.cells, rows.live), scales))
 
 
 def read(

@@ -47,17 +47,19 @@ def adjusted(logits: Array, rows: Rows, history: Array, settings: SamplerSetting
     history, settings = history[slots], settings[slots]
     lines, places = jnp.arange(len(logits))[:, None], jnp.arange(history.shape[1])
     age, window = positions[:, None] - places, settings[:, 12:13].astype(jnp.int32)
-    earlier = jnp.where((age >= 0) & ((window == 0) | (age < window)), history, logits.shape[1])
+    counts = (age >= 0) & ((window == 0) | (age < window)) & (history >= 0) & (history < logits.shape[1])
     # One scatter gives both: whether a token is in the text, and how often it is in the answer.
-    marks = jnp.stack([jnp.ones_like(earlier), places >= settings[:, 10:11].astype(jnp.int32)], axis=2)
-    in_text, in_answer = (
-        jnp.zeros((*logits.shape, 2), jnp.int32).at[lines, earlier].add(marks, mode="drop").transpose(2, 0, 1)
-    )
+    marks = jnp.stack([counts, counts & (places >= settings[:, 10:11].astype(jnp.int32))], axis=2).astype(jnp.int32)
+    tallies = jnp.zeros((*logits.shape, 2), jnp.int32).at[lines, jnp.clip(history, 0, logits.shape[1] - 1)].add(marks)
+    in_text, in_answer = tallies.transpose(2, 0, 1)
     repeat, presence, frequency = (_floats(settings[:, at, None]) for at in (3, 8, 9))
     logits = jnp.where(in_text > 0, jnp.where(logits > 0, logits / repeat, logits * repeat), logits)
     logits = jnp.where(in_answer > 0, logits - (frequency * in_answer + presence), logits)
     tokens, biases = jnp.split(settings[:, -2 * BIAS_WORDS :], 2, axis=1)
-    return logits.at[lines, tokens.astype(jnp.int32)].add(_floats(biases), mode="drop")
+    is_known = tokens < logits.shape[1]  # A drafter's vocabulary may be the shorter.
+    return logits.at[lines, jnp.where(is_known, tokens, 0).astype(jnp.int32)].add(
+        jnp.where(is_known, _floats(biases), 0)
+    )
 
 
 def masked(logits: Array, allowed: Allowed) -> Array:

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxspec.ops.interface import Rows
+from jaxspec.ops.interface import Rows, SetLive
 
 Journal = Float[Array, "layers slots positions channels"]
 
@@ -25,6 +25,7 @@ def _gated_inputs(x: Float[Array, "spans width 3*channels"]) -> Float[Array, "sp
 
 
 def run(
+    set_live: SetLive,
     x: Float[Array, "rows 3*channels"],
     rows: Rows,
     journal: Journal,
@@ -33,8 +34,7 @@ def run(
 ) -> tuple[Float[Array, "rows channels"], Journal]:
     length, slots, by_span = journal.shape[2], rows.slot[:, None], x.reshape(*rows.live.shape, -1)
     is_kept = rows.live & (rows.positions >= (rows.start + rows.count - length)[:, None])
-    places = jnp.where(is_kept, rows.positions % length, length)
-    written = journal.at[layer, slots, places].set(_gated_inputs(by_span), mode="drop")
+    written = set_live(journal, (layer, slots, rows.positions % length), _gated_inputs(by_span), is_kept)
     # XLA copies a journal that is read as it was. Only a wide pass overwrites what it needs.
     source = written if rows.width + len(weights) - 1 <= length else journal
     before = rows.start[:, None] + jnp.arange(1 - len(weights), 0)
