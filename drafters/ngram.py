@@ -133,7 +133,7 @@ class NgramDrafter(Drafter):
         """Their ids are what `reference` gives."""
         corpus = Corpus(*(np.zeros(part.addressable_data(0).shape, np.int32) for part in state.corpus))  # type: ignore[arg-type]
         for slot, prompt in prompts.items():
-            ids = np.append(() if prompt.ids is None else prompt.ids, _END)
+            ids = np.concatenate([() if prompt.ids is None else prompt.ids, [_END]])
             corpus.tokens[slot, : len(ids)], corpus.number[slot] = ids, prompt.number
             corpus.prediction[slot] = np.flatnonzero(ids[:-1] == _END).max(initial=-1) + 1
             corpus.text[slot], corpus.answer[slot] = len(ids), len(ids) + prompt.length

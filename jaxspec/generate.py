@@ -16,7 +16,7 @@ from jaxspec.cli.printing import Printer, cut_notice, fills_the_context
 from jaxspec.cli.recording_flags import add_recording_arguments, chosen_recording
 from jaxspec.engine.options import Request
 from jaxspec.errors import InputError, notices
-from jaxspec.progress import PromptBar
+from jaxspec.progress import PromptBar, stage
 
 if TYPE_CHECKING:
     from jaxspec.engine.answer import Answer
@@ -47,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-f", "--file", metavar="FILE", help="a text file to add to the prompt")
     add("--prediction", metavar="FILE", help="a text that the answer will mostly repeat, to draft from")
     add("--prompts", metavar="FILE", help="many prompts: JSON Lines, JSON, CSV or plain text")
+    add("--out", metavar="FILE", help="write a line of JSON for each of them, going on where an earlier run stopped")
     add("--parallel", "-np", type=int, metavar="N", help="prompts at once (default: 8 on the native kernels, else 1)")
     flags.add_answer_arguments(parser)
     flags.add_model_arguments(parser)
@@ -65,6 +66,8 @@ def run(arguments: argparse.Namespace) -> None:
         )
     if given and arguments.prompts is not None:
         raise InputError("Both a prompt and --prompts were given. Use one of them.")
+    if arguments.out is not None and arguments.prompts is None:
+        raise InputError("--out holds the answers to a file of prompts. Give that with --prompts.")
     if not given and arguments.prompts is None and sys.stdin and sys.stdin.isatty():
         from jaxspec.cli.chat.loop import run_chat
 
@@ -76,6 +79,9 @@ def run(arguments: argparse.Namespace) -> None:
         rows = _checked_rows(arguments.prompts, request)
         engine = jaxspec.load(arguments.model, drafts or "auto", **loading)
         prepared = _prepare_all(engine, rows, arguments.prompts)
+        if arguments.out is not None:
+            with recording(engine):
+                return _write_batch(engine, rows, prepared, Path(arguments.out).expanduser())
     else:
         text = _prompt_text(arguments)
         engine = jaxspec.load(arguments.model, drafts or "auto", **loading)
@@ -92,6 +98,20 @@ def run(arguments: argparse.Namespace) -> None:
                 finished += 1
                 if fills_the_context(chunk.result, request.max_tokens):
                     _report_cut(chunk.result, loading["context"])
+
+
+def _write_batch(engine: "Engine", rows: list[_BatchRow], prepared: list[_Prepared], path: Path) -> None:
+    from jaxspec.cli.batch_file import BatchFile, line_start, model_digest
+
+    model = model_digest(engine)
+    starts = [line_start(*row[:2], choice, model) for row in rows for choice in range(row.choices)]
+    with contextlib.closing(BatchFile(path, starts)) as file, stage("Answering") as show:
+        if skipped := file.done:
+            notices.info("%s has %s of the %s answers.", path, f"{skipped:,}", f"{len(starts):,}")
+        for chunk in engine.run([each.answer for each in prepared[skipped:]]):
+            if chunk.result:
+                file.add(chunk.result)
+                show((file.done - skipped) / (len(starts) - skipped), f"{file.done:,} of {len(starts):,}")
 
 
 def _report_cut(result: "Result", context: int | None) -> None:

@@ -29,7 +29,7 @@ jobs:
       - run: ./run lint
         if: matrix.os == 'ubuntu-24.04'
 
-  # The tests' oracle, PyTorch, has no wheel for the newest Python. So there, the product alone runs.
+  # The tests' pinned PyTorch does not install on the newest Python. So there, the product alone runs.
   newest-python:
     runs-on: ubuntu-24.04
     env:

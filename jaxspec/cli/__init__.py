@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from jaxspec.errors import InputError, StuckError, naming_flags, notices
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(arguments)`.
-COMMANDS = ("generate", "chat", "bench", "train", "serve", "convert", "check")
+COMMANDS = ("generate", "chat", "bench", "train", "serve", "convert", "check", "list", "pull", "rm")
 
 
 class _Parser(argparse.ArgumentParser):

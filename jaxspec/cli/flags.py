@@ -53,6 +53,7 @@ class _LlamaCppForm(argparse.Action):
 
 class _NamedModel(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, value: Any, option: str | None = None) -> None:
+        namespace.earlier_models = [*namespace.earlier_models, namespace.model] if namespace.is_model_named else []
         namespace.model, namespace.is_model_named = value, True
 
 
@@ -115,7 +116,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, positional: bool = Fals
         metavar="M",
         help="a Hub id (owner/repo, or owner/repo:Q4_K_M), a folder or a .gguf file " + f"(default: {DEFAULT_MODEL})",
     )
-    parser.set_defaults(is_model_named=False, first_word=None, after_parsing=_settle)
+    parser.set_defaults(is_model_named=False, earlier_models=[], first_word=None, after_parsing=_settle)
     add_flags(group, ModelOptions, stop="max_draft_tokens")
     group.add_argument(
         *("--draft", "-md", "--spec-draft-model"),
@@ -169,15 +170,23 @@ def add_template_arguments(parser: argparse.ArgumentParser, reasoning_help: str)
     add("--chat-template-kwargs", metavar="JSON", help="variables for the chat template")
 
 
+def add_system_arguments(parser: argparse.ArgumentParser, help: str) -> None:
+    parser.add_argument("--system", "-sys", "--system-prompt", metavar="TEXT", help=help)
+    parser.add_argument("-sysf", "--system-prompt-file", help=argparse.SUPPRESS)
+
+
 def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
     """What `generate` and `chat` share."""
     add = parser.add_argument
-    add("--system", "-sys", "--system-prompt", metavar="TEXT", help="a system message")
-    add("-sysf", "--system-prompt-file", help=argparse.SUPPRESS)
+    add_system_arguments(parser, "a system message")
     add("--raw", "-no-cnv", "--no-conversation", action="store_true", help="continue the text, with no chat template")
     add_template_arguments(parser, "how much to reason (default: the model's own)")
     add("--json-schema", "-j", metavar="SCHEMA", help="a JSON schema, or its file, that the answer must match")
     add("-jf", "--json-schema-file", dest="json_schema", help=argparse.SUPPRESS)
+    add("--grammar", metavar="GBNF", help="a grammar in llama.cpp's form, or its file, that the answer must match")
+    add("--grammar-file", dest="grammar", help=argparse.SUPPRESS)
+    add("--regex", metavar="PATTERN", help="a regular expression that the whole answer must match")
+    add("--choice", action="append", metavar="TEXT", help="one of the answers that are allowed; repeat it for each")
     add("--show-drafts", action="store_true", help="colour the drafts that were accepted")
     add("--no-stats", dest="stats", action="store_false", help="leave out the line of statistics after an answer")
     add("--json", action="store_true", help="print one JSON object for each answer")
@@ -216,6 +225,8 @@ def request_of(arguments: argparse.Namespace) -> Request:
         settled["system"] = file_text(arguments.system_prompt_file)
     if getattr(arguments, "prediction", None) is not None:
         settled["prediction"] = file_text(arguments.prediction)
+    if getattr(arguments, "grammar", None) and "::=" not in arguments.grammar:
+        settled["grammar"] = file_text(arguments.grammar)
     if getattr(arguments, "json_schema", None) is not None:
         from jaxspec.text.grammars.constraint import Constraint
 

@@ -23,24 +23,19 @@ _PLACING_LAYERS = """
     -sm= --split-mode= -ts= --tensor-split= -mg= --main-gpu= -ot= --override-tensor= -ncmoe= --n-cpu-moe=
     -nkvo --no-kv-offload
 """
-_TUNING_ABSENT_SAMPLERS = """
-    --mirostat-lr= --mirostat-ent= --xtc-threshold= --dynatemp-exp=
-    --dry-base= --dry-allowed-length= --dry-penalty-last-n= --dry-sequence-breaker=
-"""
+_TUNING_ABSENT_SAMPLERS = "--mirostat-lr= --mirostat-ent= --dynatemp-exp="
 _REASONS = {
     _NOT_NEEDED: "not needed here",
     _PLACING_LAYERS: "layers are not placed one by one; see --device, --devices and --cpu-moe",
     _TUNING_ABSENT_SAMPLERS: "that sampler is off",
 }
 
-_OUR_SAMPLERS = "The samplers are the penalties, --temp, --top-k, --top-p and --min-p, in that order."
+_OUR_SAMPLERS = "--help lists the samplers that there are."
 # Flags that would change the answer: the values at which they do nothing, and what to do instead.
 _REFUSED: dict[str, tuple[tuple[float, ...], str]] = {
-    "--grammar --grammar-file": ((), "Use --json-schema."),
-    "--samplers --sampling-seq --sampler-seq": ((), _OUR_SAMPLERS),
-    "--typical --typical-p --tfs": ((1,), _OUR_SAMPLERS),
+    "--tfs": ((1,), _OUR_SAMPLERS),
     "--top-nsigma --top-n-sigma": ((-1, 0), _OUR_SAMPLERS),
-    "--mirostat --xtc-probability --dynatemp-range --dry-multiplier": ((0,), _OUR_SAMPLERS),
+    "--mirostat --dynatemp-range": ((0,), _OUR_SAMPLERS),
     "--yarn-ext-factor --yarn-attn-factor": ((-1, 1), "YaRN runs with its usual factors."),
     "--context-shift": ((), "The context grows as the answer needs it."),
 }

@@ -58,7 +58,9 @@ class Printer:
 
     def _finish(self, result: Result, ids: dict[str, Any]) -> None:
         if self.as_json:
-            print(json.dumps(ids | dataclasses.asdict(result)), flush=True)
+            fields = dataclasses.asdict(dataclasses.replace(result, spans=[]))
+            del fields["spans"]
+            print(json.dumps(ids | fields), flush=True)
         elif ids:
             print(_dimmed(f"id: {ids['id']}"), file=sys.stderr)
         if self.shows_stats:

@@ -19,7 +19,8 @@ add_compile_options(-Wall -Wno-psabi -ffp-contract=off -fno-math-errno)
 
 # The ops, with every instruction set and without XLA.
 add_library(ops STATIC src/codebooks.cc src/kernels.cc src/packing.cc src/thread_pool.cc src/isa/portable.cc
-            src/ops/attention.cc src/ops/delta_rule.cc src/ops/experts.cc src/ops/linear.cc src/ops/sample.cc)
+            src/ops/attention.cc src/ops/delta_rule.cc src/ops/experts.cc src/ops/linear.cc src/ops/sample.cc
+            src/ops/sample_steps.cc)
 target_link_libraries(ops PUBLIC Threads::Threads)
 
 function(add_instruction_set name source)

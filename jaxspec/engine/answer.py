@@ -1,5 +1,6 @@
 """One answer in the making: its tokens so far, their text, and its figures."""
 
+import codecs
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
@@ -11,7 +12,7 @@ from jaxtyping import Float
 from jaxspec.engine.programs.transfers import Report
 from jaxspec.engine.prompt import Prompt
 from jaxspec.engine.reasoning_budget import ReasoningBudget
-from jaxspec.engine.results import Chunk, Progress, Result, Stats, peak_memory_mb
+from jaxspec.engine.results import Chunk, Progress, Result, Span, Stats, peak_memory_mb
 from jaxspec.ops.expert_store import ExpertStore
 from jaxspec.ops.sampler_settings import sampler_row
 from jaxspec.text.replies.stream import TextStream
@@ -74,6 +75,8 @@ class Answer:
         self.end = self.pause = 0  # The lengths at which it ends, and at which it must be steered again.
         self.draft_cost = self.verify_cost = 0.0  # Of its rounds, by the cost model.
         self._parts: list[Reply] = []
+        self._spans: list[Span] = []
+        self._span_decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._drafted: list[int] = []
         self._accepted: list[int] = []
         self._cached = 0
@@ -147,6 +150,9 @@ class Answer:
         logprobs = []
         if self.logprobs is not None and logits is not None:
             logprobs = [_logprobs(row, token, self.logprobs) for row, token in zip(logits, new, strict=False)]
+        rejected = list(report.rejected) if report and new == gained else []
+        accepted_text, own = (self._span_decoder.decode(self._spelt(ids)) for ids in (new[:-1], new[-1:]))
+        self._spans.append(Span(accepted_text, own, self._spelt(rejected).decode(errors="replace")))
         stopped = self.stream.stopped or (bool(new) and new[-1] in self.stop_ids)
         is_last = stopped or self.length >= self.end
         self._parts.append(part := self.stream.finish(is_cut_off=not stopped) if is_last else self.stream.take())
@@ -161,6 +167,7 @@ class Answer:
                 reply.reasoning,
                 reply.tool_calls,
                 self.stream.stop_string,
+                self._spans,
             )
         accepted = max(0, len(new) - 1)
         self.on_chunk(
@@ -175,9 +182,13 @@ class Answer:
                 prompt_logprobs,
                 part.call_deltas,
                 report.source(self.drafters) if report else None,
-                list(report.rejected) if report and new == gained else [],
+                rejected,
+                self._spans[-1],
             )
         )
+
+    def _spelt(self, ids: list[int]) -> bytes:
+        return b"".join(self.stream.tokenizer.token_bytes(id) for id in ids if id not in self.stop_ids)
 
     def _stats(self, now: float) -> Stats:
         start, read, first = (self._times[name] for name in ("start", "read", "first"))

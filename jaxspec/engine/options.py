@@ -27,6 +27,15 @@ MAX_LOGPROBS = 20
 KV_TYPES = ("f32", "f16", "q8_0", "q4_0")
 DRAFT_OPTIONS = ("draft_precision", "draft_layers", "draft_rope_base", "max_draft_tokens")
 
+# The last three are always off here, but llama.cpp's lists name them. Its `infill` is taken as greedy.
+_SAMPLERS = {
+    **{"e": "penalties", "d": "dry", "k": "top_k", "y": "typ_p", "p": "top_p", "m": "min_p", "x": "xtc"},
+    **{"t": "temperature", "i": "infill", "s": "top_n_sigma", "f": "tfs_z", "a": "adaptive_p"},
+}
+_OTHER_SAMPLER_NAMES = {"temp": "temperature", "nucleus": "top_p"} | dict.fromkeys(
+    ("typical_p", "typical", "typ"), "typ_p"
+)
+
 Location = str | os.PathLike[str]
 
 
@@ -207,6 +216,28 @@ class Sampling:
     repeat_last_n: int | None = option("the penalties count only so many tokens (default: -1, all)", within=(-1,))
     presence_penalty: float | None = option("lowers tokens that the answer has used", "P", within=(-2, 2))
     frequency_penalty: float | None = option("the same, once for each use", "F", within=(-2, 2))
+    typical_p: float | None = option(
+        "keep the most typical tokens up to this probability", "P", within=(0, 1), flags=["--typical"], fields=["typ_p"]
+    )
+    xtc_probability: float | None = option("how often XTC drops the likeliest tokens", "P", within=(0, 1))
+    xtc_threshold: float | None = option("those above this, but for one (default: 0.1)", "P", within=(0, 1))
+    dry_multiplier: float | None = option("DRY's penalty on repeating a sequence", "M", within=(0, 100))
+    dry_base: float | None = option("its growth with each token (default: 1.75)", "B", within=(0, 100))
+    dry_allowed_length: int | None = option("the length at which it starts (default: 2)", within=(0,))
+    dry_penalty_last_n: int | None = option("it looks at so many tokens (default: -1, all)", within=(-1,))
+    dry_sequence_breakers: Sequence[str] | None = option(
+        "ends a sequence; may be repeated, or none (default: a line break, colon, quote or star)",
+        "TEXT",
+        hidden_flags=["--dry-sequence-breaker"],
+        parsing={"action": "append"},
+        fields=None,
+    )
+    samplers: str | Sequence[str] | None = option(
+        "which samplers run, in order, as in 'top_k;top_p;temperature'",
+        "NAMES",
+        hidden_flags=["--sampling-seq", "--sampler-seq"],
+        fields=None,
+    )
     seed: int | None = option(
         "one seed gives one text, with any drafter", "S", within=(0, 2**64 - 1), flags=["-s"], unset=(-1,), fields=None
     )
@@ -233,6 +264,27 @@ class Sampling:
             raise InputError(
                 "A stop string is empty or not text. Give each at least one character.", "stop", INVALID_VALUE
             )
+        _require_texts("dry_sequence_breakers", self.dry_sequence_breakers)
+        sampler_order(self.samplers)
+
+
+def _require_texts(name: str, texts: Any) -> None:
+    if texts is not None and not (isinstance(texts, list | tuple) and all(isinstance(each, str) for each in texts)):
+        raise bad_value(name, texts, "Give a list of strings.")
+
+
+def sampler_order(samplers: str | Sequence[str] | None) -> list[str] | None:
+    """From a list, from names between semicolons, or from llama.cpp's letters."""
+    if samplers is None:
+        return None
+    if isinstance(samplers, str):
+        are_letters = set(samplers) <= _SAMPLERS.keys()
+        samplers = [_SAMPLERS[each] for each in samplers] if are_letters else re.findall(r"[^;,\s]+", samplers)
+    _require_texts("samplers", samplers)
+    names = [_OTHER_SAMPLER_NAMES.get(name := each.lower().replace("-", "_"), name) for each in samplers]
+    if len(set(names)) < len(names) or not set(names) <= {*_SAMPLERS.values()}:
+        raise bad_value("samplers", samplers, f"Name each at most once, from: {', '.join(_SAMPLERS.values())}.")
+    return names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -248,7 +300,14 @@ class Request(Sampling):
     tool_choice: str | Mapping[str, Any] = "auto"
     parallel_tool_calls: bool = True
     json_schema: Mapping[str, Any] | None = None
+    grammar: str | None = option(fields=None)
+    regex: str | None = option(fields=None)
+    choice: Sequence[str] | None = None
     prediction: str | None = None
+    suffix: str | None = None  # What follows the gap that the answer fills.
+    other_files: Sequence[Sequence[str]] = ()  # Each has a name and a text.
+    n_indent: int | None = option(within=(0,), fields=None)
+    t_max_predict_ms: int | None = option(within=(-1,), fields=None)
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = option(within=(0, MAX_LOGPROBS), fields=None)
     prompt_logprobs: int | None = option(within=(0, MAX_LOGPROBS), fields=None)
@@ -258,7 +317,8 @@ class Request(Sampling):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("cache_salt", "prediction"):
+        _require_texts("choice", self.choice)
+        for name in ("cache_salt", "prediction", "grammar", "regex", "suffix"):
             if not isinstance(getattr(self, name), str | None):
                 raise bad_value(name, getattr(self, name), "Give a string.")
 
@@ -266,10 +326,13 @@ class Request(Sampling):
     def constraint(self) -> "Constraint":
         from jaxspec.text.grammars.constraint import Constraint
 
-        return Constraint.of(self.tools, self.tool_choice, self.parallel_tool_calls, self.json_schema)
+        constraint = Constraint.of(self.tools, self.tool_choice, self.parallel_tool_calls, self.json_schema)
+        return constraint.with_pattern(grammar=self.grammar or None, regex=self.regex or None, choice=self.choice)
 
     def sampler(self, model_defaults: dict[str, float], vocabulary_size: int, most_biases: int) -> dict[str, Any]:
         """The values that the sampler runs with."""
+        from jaxspec.ops.sampler_settings import STEPS
+
         given = {name: getattr(self, name) for name in DEFAULT_SAMPLER if getattr(self, name) is not None}
         values: dict[str, Any] = DEFAULT_SAMPLER | model_defaults | given
         Sampling(**values)  # A model's own values can be out of range too.
@@ -282,9 +345,18 @@ class Request(Sampling):
                 "logit_bias",
                 INVALID_VALUE,
             )
+        values |= {name: getattr(self, name) for name in _RARER_SETTINGS if getattr(self, name) is not None}
+        if (order := sampler_order(self.samplers)) is not None:
+            if "infill" in order:
+                order, values["temperature"] = [*(each for each in order if each != "temperature"), "temperature"], 0
+            values["samplers"] = [name for name in order if name in ("penalties", *STEPS)]
         return values | {"logit_bias": biases}
 
 
+_RARER_SETTINGS = (
+    *("typical_p", "xtc_probability", "xtc_threshold"),
+    *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n"),
+)
 DEFAULT_SAMPLER: dict[str, Any] = {
     **{"temperature": 0.7, "top_k": 0, "top_p": 1.0, "min_p": 0.0},
     **{"repeat_penalty": 1.0, "repeat_last_n": -1, "presence_penalty": 0.0, "frequency_penalty": 0.0},

@@ -15,7 +15,7 @@ from jaxspec.drafters.ngram import REFERENCE_TOKENS
 from jaxspec.engine.answer import Answer
 from jaxspec.engine.loading.drafters import DraftSource
 from jaxspec.engine.loading.model import OpenedModel
-from jaxspec.engine.options import MAX_DRAFT_TOKENS, Request
+from jaxspec.engine.options import MAX_DRAFT_TOKENS, Request, bad_value
 from jaxspec.engine.prompt import Prompt, digest
 from jaxspec.engine.reasoning_budget import ReasoningBudget
 from jaxspec.engine.results import Result
@@ -23,12 +23,15 @@ from jaxspec.engine.sizing import Sizer
 from jaxspec.errors import INVALID_VALUE, ContextLengthError, InputError, named, notices
 from jaxspec.ops.sampler_settings import MAX_BIASES, MAX_SUPPRESSED, sampler_row
 from jaxspec.text.grammars.guide import new_guide
+from jaxspec.text.replies.lines import LineStream
 from jaxspec.text.replies.stream import TextStream
 from jaxspec.text.templates.formats import ChatFormat
+from jaxspec.text.tokens import infill
 from jaxspec.text.tokens.tokenizer import Tokenizer
 
 PromptInput = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
+_DRY_BREAKERS = ("\n", ":", '"', "*")
 _PREDICTION_SLACK, _CHARACTERS_A_TOKEN = 256, 6
 
 
@@ -40,6 +43,10 @@ def encode_prompt(
     A text that is far longer than `context` tokens is refused before all of it is tokenised.
     """
     request = _settled(prompt, request)
+    if request.suffix is not None:
+        if not isinstance(prompt, str):
+            raise InputError(f"{named('suffix')} needs a prompt that is text. Give it so.", "suffix", INVALID_VALUE)
+        return infill.prompt_ids(tokenizer, prompt, request.suffix, request.other_files, context), None
     system, raw, reasoning, tools = request.system, request.raw, request.reasoning, request.constraint.tools
     if not isinstance(prompt, str | list | tuple | np.ndarray) or not len(prompt):
         raise InputError(
@@ -138,6 +145,9 @@ def prepare_answers(
     tokenizer, vocabulary_size, request = model.tokenizer, model.target.vocabulary_size, _settled(prompt, request)
     values = request.sampler(model.source.checkpoint.sampling_defaults, vocabulary_size, MAX_BIASES)
     values["logit_bias"] = {**values["logit_bias"], **_suppression(model)}
+    if request.dry_multiplier:
+        stated = request.dry_sequence_breakers
+        values["dry_breakers"] = _breaker_ids(tokenizer, _DRY_BREAKERS if stated is None else tuple(stated))
     try:
         encoded, format = encode_prompt(tokenizer, prompt, request, sizer.max_context)
     except ContextLengthError as error:  # The tokenizer does not know whether a larger --context could help.
@@ -154,12 +164,17 @@ def prepare_answers(
     chat: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     shared_start = _shared_start(model, sizer, chat, request, hashed) if format else 0
 
+    stops = [request.stop] if isinstance(request.stop, str) else [*(request.stop or ())]
+    stops += [] if request.suffix is None else infill.endings(tokenizer)
+
     def next_turn(result: Result) -> Answer | None:
         return reading_ahead(model, sizer, [*chat, result.as_message()], request)
 
     def new_answer(choice: int) -> Answer:
         tools, budget = request.constraint.callable_tools, None
-        stream = TextStream(tokenizer, ids, request.stop or (), format, tools, guide is not None)
+        stream = TextStream(tokenizer, ids, stops, format, tools, guide is not None)
+        if not format and (request.n_indent or request.t_max_predict_ms):
+            stream = LineStream(tokenizer, ids, stops, request.n_indent or 0, request.t_max_predict_ms or 0)
         if format and request.reasoning_budget not in (None, -1):
             budget = ReasoningBudget(request.reasoning_budget or 0, stream, tokenizer, format, may_call=bool(tools))
         return Answer(
@@ -201,7 +216,7 @@ def new_prompt(model: OpenedModel, ids: Sequence[int], salt: str | bytes = "") -
 
 def _own_prompt(drafter: Tokenizer, prompt: PromptInput, request: Request) -> Sequence[int] | None:
     """A chat in the drafter's own template. None where the drafter is to read the target's tokens instead."""
-    is_chat = not request.raw and isinstance(prompt[0], str | Mapping)
+    is_chat = not request.raw and request.suffix is None and isinstance(prompt[0], str | Mapping)
     if not (is_chat and drafter.has_chat_template):
         return None
     try:
@@ -227,6 +242,18 @@ def _prediction(
 @functools.cache
 def _say_that_predictions_are_unused() -> None:
     notices.warning(f"A prediction is used by lookup, which is off. Add {named('draft', 'ngram')}.")
+
+
+@functools.lru_cache(maxsize=8)
+def _breaker_ids(tokenizer: Tokenizer, texts: tuple[str, ...]) -> list[int]:
+    """The tokens that hold one of the texts."""
+    spellings, ids = list(map(tokenizer.token_bytes, range(tokenizer.size))), set()
+    for text in filter(None, () if texts == ("none",) else texts):
+        data = text.replace("\\n", "\n").encode(errors="replace")
+        if not (holders := [id for id, spelling in enumerate(spellings) if data in spelling]) and len(data) > 1:
+            raise bad_value("dry_sequence_breakers", text, "No one token holds that. Give a part of it.")
+        ids.update(holders)
+    return sorted(ids)
 
 
 def _suppression(model: OpenedModel) -> dict[int, float]:

@@ -1,6 +1,7 @@
 """What generation returns."""
 
 import dataclasses
+import html
 import resource
 import sys
 from pathlib import Path
@@ -36,6 +37,14 @@ class Stats:
     experts: dict[str, Any] | None = None
 
 
+class Span(NamedTuple):
+    """One round's text, as its tokens spell it: the accepted drafts, the model's own token, and the rejected drafts."""
+
+    accepted: str
+    own: str
+    rejected: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Result:
     """`text` is the answer alone. `token_ids` has all that was generated."""
@@ -47,6 +56,21 @@ class Result:
     reasoning: str = ""
     tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)
     stop_string: str | None = None  # The one that ended the answer.
+    spans: list[Span] = dataclasses.field(default_factory=list, repr=False, compare=False)
+
+    def _repr_html_(self) -> str:
+        shown = []
+        for accepted, own, rejected in (map(html.escape, span) for span in self.spans):
+            shown.append(
+                f'<span style="background: #2da44e44; border-radius: 3px">{accepted}</span>' if accepted else ""
+            )
+            guess = f' title="Rejected: {rejected}" style="border-bottom: 2px dotted #d9822b"' if rejected else ""
+            shown.append(f"<span{guess}>{own}</span>")
+        figures = f"{self.stats.tokens_per_round:.2f} tokens a round, {self.stats.decode_tok_s:.1f} a second"
+        text = "".join(shown) or html.escape(self.text)
+        # Jupyter would take the text between two dollar signs for mathematics.
+        block = f'<pre class="tex2jax_ignore" style="white-space: pre-wrap">{text}</pre>'
+        return f"{block}<small>{figures}. Accepted drafts are green; point at a dotted token for the guess.</small>"
 
     def as_message(self) -> dict[str, Any]:
         """The assistant's message, to append to a chat."""
@@ -71,6 +95,7 @@ class Chunk:
     call_deltas: list[CallDelta] = dataclasses.field(default_factory=list)
     drafter: str | None = None  # Whose draft the round checked.
     rejected: list[int] = dataclasses.field(default_factory=list)  # The first stood where the last token now stands.
+    span: Span | None = None
 
 
 class Progress(NamedTuple):

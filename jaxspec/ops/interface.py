@@ -407,7 +407,7 @@ class Ops(abc.ABC):
         The token maximises logit + temperature * noise among those that the filters leave. The repeat penalty
         applies first, to the tokens in the slot's history up to the row's own position. Then come the
         presence and frequency penalties, on those from the answer's start, the biases, and `allowed`. All
-        penalties may be held to a window of the last tokens.
+        penalties may be held to a window of the last tokens. The steps of `sampler_settings.py` come last.
         """
 
     def all_finite(self, x: Float[Array, "rows width"], rows: Rows) -> Bool[Array, " rows"]:

@@ -189,8 +189,10 @@ class TritonOps(PallasOps):
     ) -> tuple[Array, Array]:
         if not self.trusts("sampler"):
             return super().sample(logits, rows, history, settings, allowed)
-        logits = jax.lax.cond(
-            sampling.adjusts(settings), lambda: sampling.adjusted(logits, rows, history, settings), lambda: logits
-        )
-        logits = logits if allowed is None else sampling.masked(logits, allowed)
+        masked = logits if allowed is None else sampling.masked(logits, allowed)
+
+        def adjusted() -> Array:
+            return sampling.stepped(sampling.adjusted(masked, rows, history, settings), rows, history, settings)
+
+        logits = jax.lax.cond(sampling.adjusts(settings), adjusted, lambda: masked)
         return self._kernels.draw(logits, rows.spans, settings, noise=sampling.gumbel_noise, interpret=self.interpret)

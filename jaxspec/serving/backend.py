@@ -5,15 +5,15 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from jaxspec.engine.answer import Answer
 from jaxspec.engine.engine import Engine
-from jaxspec.engine.options import Request
+from jaxspec.engine.options import DEFAULT_SAMPLER, Request
 from jaxspec.engine.requests import encode_prompt
 from jaxspec.engine.results import Chunk, Progress, Result
 from jaxspec.errors import InputError, naming_fields
+from jaxspec.serving.config import served_name
 from jaxspec.serving.errors import ApiError
 from jaxspec.serving.events import CallPiece, Ending, Event, Generation, Usage
 
@@ -29,8 +29,7 @@ class Backend:
         self._engine, self._defaults, self._has_strangers = engine, defaults, has_strangers
         self.tokenizer, self.vocabulary_size = engine.tokenizer, engine.vocabulary_size
         self.slots, self.max_context = engine.slots, engine.max_context
-        source = Path(name := engine.settings["model"])
-        self.model_name: str = alias or (source.name if source.exists() else name)  # Clients need not learn the path.
+        self.model_name = alias or served_name(engine.settings["model"])
 
     @property
     def running(self) -> int:
@@ -39,6 +38,20 @@ class Backend:
     @property
     def waiting(self) -> int:
         return self._engine.waiting
+
+    @property
+    def properties(self) -> dict[str, Any]:
+        """As llama.cpp's /props has them."""
+        vocabulary, stated = self.tokenizer.vocabulary, self._defaults.items()
+        sampler = DEFAULT_SAMPLER | self._engine.model.source.checkpoint.sampling_defaults
+        sampler |= {name: value for name, value in stated if name in sampler and value is not None}
+        return {
+            "default_generation_settings": {"n_ctx": self.max_context, "params": sampler},
+            **{"total_slots": self.slots, "model_alias": self.model_name, "model_path": self.model_name},
+            "chat_template": vocabulary.chat_templates.get("default", ""),
+            **{name: vocabulary.named_tokens.get(name, "") for name in ("bos_token", "eos_token")},
+            "modalities": {"vision": False, "audio": False},
+        }
 
     def prepare(self, generation: Generation) -> "Job":
         """Tokenizes the prompts and builds the grammar, which takes a while. Any thread may call it."""
@@ -74,6 +87,11 @@ class Backend:
         options = self._defaults | generation.options
         if options.get("raw"):  # The default level of reasoning acts through the chat template.
             options["reasoning"] = None
+        chat = generation.prompts[0]
+        if "system" not in generation.options and (
+            options.get("raw") or chat[0].get("role") in ("system", "developer")
+        ):
+            options["system"] = None
         try:
             with naming_fields(
                 {each.name: each.name for each in dataclasses.fields(Request)} | dict(generation.field_names)
@@ -150,7 +168,7 @@ class Job:
 
 def _streamed(choice: int, chunk: Chunk) -> Event:
     calls = [CallPiece(delta.name, delta.arguments) for delta in chunk.call_deltas]
-    return Event(choice, chunk.reasoning, chunk.text, calls, chunk.logprobs, chunk.prompt_logprobs)
+    return Event(choice, chunk.reasoning, chunk.text, calls, chunk.logprobs, chunk.prompt_logprobs, span=chunk.span)
 
 
 def _forwarder(inbox: Inbox, choice: int, stream: bool) -> Callable[[Chunk | Progress | Exception], None]:

@@ -1,6 +1,6 @@
 """Refusals, and their shapes in OpenAI's and Anthropic's protocols."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxspec.errors import CONTEXT_LENGTH_EXCEEDED, INVALID_VALUE, ContextLengthError, InputError, notices
@@ -12,6 +12,7 @@ _OPENAI_TYPES = {
     403: "permission_error",
     429: "rate_limit_error",
     500: "server_error",
+    502: "server_error",
     503: "server_error",
 }
 _ANTHROPIC_TYPES = {
@@ -22,6 +23,7 @@ _ANTHROPIC_TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
     500: "api_error",
+    502: "api_error",
     503: "api_error",
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
@@ -97,3 +99,8 @@ def notice_once(text: str) -> None:
     if text not in _given_notices and len(_given_notices) < _MOST_NOTICES:
         _given_notices.add(text)
         notices.warning("%s", text)
+
+
+def unknown_model(name: object, known: Iterable[str]) -> ApiError:
+    message = f"There is no model {name!a:.100}. This server has {', '.join(map(ascii, known))}."
+    return ApiError(404, message, "model", "model_not_found")

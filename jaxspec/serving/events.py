@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from jaxspec.engine.results import Progress, Stats
+from jaxspec.engine.results import Progress, Span, Stats
 
+_FORMS = ("json_schema", "grammar", "regex", "choice")
 # For each token: its id and log-probability, and then those of the likeliest tokens.
 Logprobs = Sequence[Sequence[tuple[int, float]]]
 
@@ -23,7 +24,7 @@ class Generation:
 
     @property
     def may_need_grammar(self) -> bool:
-        return bool(self.options.get("tools")) or "json_schema" in self.options
+        return bool(self.options.get("tools")) or not self.options.keys().isdisjoint(_FORMS)
 
 
 class CallPiece(NamedTuple):
@@ -57,6 +58,7 @@ class Usage:
     reasoning_tokens: int
     drafted: int
     accepted: int
+    tokens_per_round: float
     prompt_ms: float
     decode_ms: float
     decode_tok_s: float
@@ -72,6 +74,7 @@ class Usage:
             reasoning_tokens=sum(ending.reasoning_tokens for ending in endings),
             drafted=sum(each.drafted for each in answers),
             accepted=sum(each.accepted for each in answers),
+            tokens_per_round=sum(each.tokens_per_round for each in answers) / len(answers),
             prompt_ms=sum(
                 1000 * (each.prompt_tokens - each.cached_tokens) / each.prefill_tok_s
                 for each in prompts
@@ -104,3 +107,4 @@ class Event:
     ending: Ending | None = None  # In a choice's last event.
     usage: Usage | None = None  # In the request's last event.
     progress: Progress | None = None  # In an event of its own, while the prompt is read.
+    span: Span | None = None  # In a stream.

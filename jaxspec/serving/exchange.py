@@ -1,9 +1,7 @@
 """One request for text, from its place in the queue to its last byte."""
 
 import asyncio
-import json
 from collections.abc import Iterable
-from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -14,6 +12,7 @@ from jaxspec.serving.events import Event
 from jaxspec.serving.fields import Json
 from jaxspec.serving.metrics import Metrics
 from jaxspec.serving.protocols.base import ReplyWriter, progress_field
+from jaxspec.serving.replies import error_response, json_response
 from jaxspec.serving.request_log import Record, record_of
 
 KEEP_ALIVE_SECONDS = 3.0
@@ -22,18 +21,6 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # nginx would otherwise hold the events back.
 ]
-
-
-def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """In ASCII, since an error may quote half a surrogate pair, which UTF-8 cannot hold."""
-    return Response(json.dumps(content), status, headers, "application/json")
-
-
-def error_response(error: ApiError, scope: Scope) -> Response:
-    """The error in the shape of the client's protocol. It also goes into the request's log line."""
-    record_of(scope).error = error
-    is_anthropic = scope["path"].startswith("/v1/messages") or b"anthropic-version" in dict(scope["headers"])
-    return json_response(error.for_anthropic() if is_anthropic else error.for_openai(), error.status, error.headers)
 
 
 class Exchange(Response):

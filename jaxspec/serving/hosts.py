@@ -98,6 +98,7 @@ class Leader(Backend):
     def prepare(self, generation: Generation) -> Job:
         seed = self._defaults["seed"]
         options = {"seed": secrets.randbits(64) if seed is None else seed} | generation.options
+        options.pop("t_max_predict_ms", None)  # Each host has its own clock.
         return super().prepare(dataclasses.replace(generation, options=options))
 
     def start(self, job: Job) -> None:

@@ -15,19 +15,17 @@ GROUPS = ("options", "parameters", "sampling_params")
 
 _IDLE_VALUES: dict[str, Sequence[Any]] = {
     # Samplers.
-    "typical_p typ_p tfs_z tfs length_penalty best_of num_beams num_return_sequences guidance_scale": (1,),
-    "mirostat mirostat_mode dry_multiplier xtc_probability dynatemp_range top_a smoothing_factor": (0,),
+    "tfs_z tfs length_penalty best_of num_beams num_return_sequences guidance_scale": (1,),
+    "mirostat mirostat_mode dynatemp_range top_a smoothing_factor": (0,),
     "no_repeat_ngram_size repetition_penalty_range epsilon_cutoff eta_cutoff penalty_alpha": (0,),
     "use_beam_search watermark watermarking": (False,),
     "penalize_nl penalize_newline": (True,),
     "top_n_sigma": (-1, 0),
     "adaptive_target": (-1,),
     "min_keep": (0, 1),
-    "samplers": (["penalties", "temperature", "top_k", "top_p", "min_p"],),
     "logits_processors custom_logit_processor vllm_xargs": ("", [], {}),
     # Constraints, and where an answer ends.
-    "grammar regex ebnf structural_tag structured_outputs": ("",),
-    "guided_regex guided_grammar guided_choice guided_whitespace_pattern": ("", []),
+    "structural_tag guided_whitespace_pattern": ("",),
     "stop_token_ids stop_regex bad_words allowed_token_ids": ("", []),
     "min_tokens min_new_tokens n_indent": (0,),
     "t_max_predict_ms": (-1, 0),

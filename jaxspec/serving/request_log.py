@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Callable
 from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -9,9 +10,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from jaxspec.errors import notices
 from jaxspec.serving.errors import ApiError
 from jaxspec.serving.events import Ending, Usage
-from jaxspec.serving.metrics import Metrics
 
-_POLLED = ("/health", "/metrics")
+_POLLED = ("/health", "/metrics", "/page/")
 
 
 @dataclasses.dataclass
@@ -22,6 +22,7 @@ class Record:
     error: ApiError | None = None  # Its status counts, even if the stream had started with 200.
     endings: list[Ending] = dataclasses.field(default_factory=list)
     usage: Usage | None = None
+    is_forwarded: bool = False  # A model's own process logs it.
 
 
 def record_of(scope: Scope) -> Record:
@@ -31,8 +32,8 @@ def record_of(scope: Scope) -> Record:
 class RequestLog:
     """ASGI middleware that logs and counts a request when it ends. Polls that succeed are left out."""
 
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
+    def __init__(self, app: ASGIApp, count: Callable[[int], None]) -> None:
+        self._app, self._count = app, count
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["jaxspec.record"] = record = Record()
@@ -47,8 +48,8 @@ class RequestLog:
             await self._app(scope, receive, noting_status)
         finally:
             status = record.error.status if record.error else record.status
-            if status != 200 or scope["path"] not in _POLLED:
-                self._metrics.count_request(status)
+            if not record.is_forwarded and (status != 200 or not scope["path"].startswith(_POLLED)):
+                self._count(status)
                 figures = " ".join([*_cause(record), *_figures(record.usage)])
                 seconds = time.perf_counter() - start
                 line = f"{_printable(scope['method'])} {_printable(scope['path'])} {status} {seconds:.2f}s {figures}"

@@ -17,7 +17,7 @@ from jaxspec.text.reply import REASONING_LEVELS
 _DECIMAL_COMMA = re.compile(r"\A(-?\d+),(\d\d?)\Z")  # With three digits after it, it may divide thousands.
 
 # Servers have fields of these names, but in a row they hold data.
-_DATA_COLUMNS = ("text", "task", "template", "guideline", "documents", "conversation", "raw")
+_DATA_COLUMNS = ("text", "task", "template", "guideline", "documents", "conversation", "raw", "choice")
 
 
 class _AnyName(frozenset[str]):

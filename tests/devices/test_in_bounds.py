@@ -40,6 +40,14 @@ def checked_programs(monkeypatch):
 
     for read in (jax.lax.gather_p, jax.lax.dynamic_slice_p):
         monkeypatch.delitem(checkify_rules.error_checks, read)
+    check = checkify_rules.error_checks[jax.lax.scatter_p]
+
+    def check_unless_empty(error, enabled, *operands, **parameters):
+        if operands[1].size and operands[2].size:
+            return check(error, enabled, *operands, **parameters)
+        return error, jax.lax.scatter_p.bind(*operands, **parameters)
+
+    monkeypatch.setitem(checkify_rules.error_checks, jax.lax.scatter_p, check_unless_empty)
     monkeypatch.setattr(Program, "__call__", call)
     monkeypatch.setattr(Program, "compiled", lambda _: None)
     monkeypatch.setattr("jaxspec.engine.scheduler.Scheduler.compile", lambda self, **_: self.session.allocate())

@@ -92,7 +92,7 @@ def test_each_of_tritons_kernels(tmp_path, install, monkeypatch, is_spoilt):
 
         def wrong(*operands, **options):
             leaves, tree = jax.tree.flatten(kernel(*operands, **options))
-            return jax.tree.unflatten(tree, [leaves[0].at[..., -1].add(3), *leaves[1:]])
+            return jax.tree.unflatten(tree, [leaves[0].at[..., 0].add(3), *leaves[1:]])
 
         monkeypatch.setattr(gpu, name, wrong)
 

@@ -109,7 +109,7 @@ def _parsed(name: str, value: str) -> Any:
         return option.default
     if option.kind is bool:
         return _switch(name, value)
-    if name == "stop":
+    if name in ("stop", "dry_sequence_breakers"):
         return [value]
     try:
         return value.lower() if option.choices else option.kind(value)

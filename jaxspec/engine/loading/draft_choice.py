@@ -37,6 +37,7 @@ class DraftChoice:
     def automatic(self) -> Iterator[str]:
         """The drafters that `auto` may add to lookup, best first. It takes the first that opens."""
         yield from self.own_heads()
+        yield from filter(is_cached, self._made_for_it())
         if heads := published_heads(self.model.source.checkpoint, self.model.target.dimensions):
             notices.info(
                 f"A draft head is published for this model: %s. {named('draft', 'best')} fetches it.", heads[0]
@@ -58,10 +59,7 @@ class DraftChoice:
     def best(self) -> Iterator[str]:
         """The same for `best`, which fetches whatever it needs."""
         yield from self.own_heads()
-        yield from published_heads(self.model.source.checkpoint, self.model.target.dimensions)[:1]
-        sibling = small_sibling(self.model.source.checkpoint, self.model.target.dimensions)
-        if sibling and self.model.tokenizer.reads_text and self._is_worth(sibling["parameters"]):
-            yield sibling["model"]
+        yield from self._made_for_it()
         yield from (general := self.general_drafters)
         if not general:
             notices.info("No known drafter would pay for this model, so lookup drafts alone. Try `jaxspec train`.")
@@ -73,6 +71,12 @@ class DraftChoice:
             yield "mtp"
         if sibling := sibling_drafter(self.model.source.checkpoint):
             yield sibling
+
+    def _made_for_it(self) -> Iterator[str]:
+        yield from published_heads(self.model.source.checkpoint, self.model.target.dimensions)[:1]
+        sibling = small_sibling(self.model.source.checkpoint, self.model.target.dimensions)
+        if sibling and self.model.tokenizer.reads_text and self._is_worth(sibling["parameters"]):
+            yield sibling["model"]
 
     def _is_worth(self, parameters: float) -> bool:
         each = _BYTES_A_PARAMETER_ON_CPU if self.model.target.ops.is_memory_bound else _BYTES_A_PARAMETER_ELSEWHERE

@@ -8,10 +8,20 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.ops.interface import Rows
-from jaxspec.ops.sampler_settings import BIAS_WORDS, Allowed, SamplerSettings
+from jaxspec.ops.sampler_settings import (
+    BIAS_WORDS,
+    BREAKER_WORDS,
+    BREAKERS_START,
+    LONGEST_DRY_MATCH,
+    STEPS,
+    STEPS_WORD,
+    Allowed,
+    SamplerSettings,
+)
 
 _MIDDLE_KEY = np.uint32(2**31)
 _DIGIT_BITS = 2
+_COIN_TOKEN = 2**31 - 1
 
 
 def _mix(x: Array) -> Array:
@@ -20,14 +30,17 @@ def _mix(x: Array) -> Array:
     return x ^ x >> 16
 
 
-def gumbel_noise(low: Array, high: Array, choice: Array, positions: Array, tokens: Array) -> Array:
+def _random_bits(low: Array, high: Array, choice: Array, positions: Array, tokens: Array) -> Array:
     """A pure function of the seed's two words, the choice, the position and the token id, which broadcast together."""
     first, second = (
         _mix(_mix(_mix(_mix(np.uint32(state) ^ low) + high) ^ choice) + positions.astype(jnp.uint32))
         for state in (0x9E3779B9, 0x3C6EF372)
     )
-    bits = _mix(_mix(tokens.astype(jnp.uint32) + first) ^ second) >> 1
-    uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    return (_mix(_mix(tokens.astype(jnp.uint32) + first) ^ second) >> 1).astype(jnp.float32)
+
+
+def gumbel_noise(*key: Array) -> Array:
+    uniform = jnp.minimum((_random_bits(*key) + 0.5) * 2.0**-31, 1 - 2.0**-24)
     return -jnp.log(-jnp.log1p(-uniform))
 
 
@@ -36,9 +49,10 @@ def _floats(words: Array) -> Array:
 
 
 def adjusts(settings: SamplerSettings) -> Bool[Array, ""]:
-    """Whether any slot has a penalty or a bias. One that was never used has a repeat penalty of 0."""
+    """Whether any slot has a penalty, a bias or a step. One that was never used has a repeat penalty of 0."""
     repeat, presence, frequency = (_floats(settings[:, at]) for at in (3, 8, 9))
-    return jnp.any((repeat != 1) & (repeat != 0) | (presence != 0) | (frequency != 0) | (settings[:, 11] > 0))
+    has_more = (settings[:, 11] | settings[:, STEPS_WORD]) > 0
+    return jnp.any((repeat != 1) & (repeat != 0) | (presence != 0) | (frequency != 0) | has_more)
 
 
 def adjusted(logits: Array, rows: Rows, history: Array, settings: SamplerSettings) -> Array:
@@ -105,6 +119,57 @@ def _kept(logits: Array, temperature: Array, top_k: Array, top_p: Array, min_p: 
     return kept & (logits >= peak + temperature * jnp.log(min_p)) | ~random
 
 
+def _dry_lengths(size: int, rows: Rows, history: Array, settings: SamplerSettings) -> Int[Array, "rows vocabulary"]:
+    """For each token, the longest repetition that it would lengthen, or -1."""
+    slots, positions = jnp.repeat(rows.slot, rows.width), rows.positions.reshape(-1, 1)
+    words = jnp.take_along_axis(settings, BREAKERS_START + jnp.clip(history // 32, 0, BREAKER_WORDS - 1), axis=1)
+    breaks = ((words >> (history % 32).astype(jnp.uint32) & 1 > 0) | (history < 0))[slots]
+    history, window, places = history[slots], settings[slots, 23:24].astype(jnp.int32), jnp.arange(history.shape[1])
+    first = jnp.where(window > 0, jnp.maximum(positions + 1 - window, 0), 0)
+    is_next = (places > first) & (places <= positions) & ~breaks & (history < size)
+
+    def look_back(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        back, matches, lengths = carry
+        at = jnp.clip(positions - back, 0, len(places) - 1)
+        matches &= jnp.roll(history, back + 1, axis=1) == jnp.take_along_axis(history, at, axis=1)
+        matches &= (places - 1 - back >= first) & ~jnp.take_along_axis(breaks, at, axis=1)
+        return back + 1, matches, lengths + matches
+
+    start = jnp.int32(0), is_next, jnp.where(is_next, 0, -1)
+    lengths = jax.lax.while_loop(lambda carry: (carry[0] < LONGEST_DRY_MATCH) & carry[1].any(), look_back, start)[2]
+    return jnp.full((len(slots), size), -1).at[jnp.arange(len(slots))[:, None], history.clip(0, size - 1)].max(lengths)
+
+
+def stepped(logits: Array, rows: Rows, history: Array, settings: SamplerSettings) -> Array:
+    """After each slot's steps. The draw divides by the temperature, so here it only sets the scale."""
+    words = settings[jnp.repeat(rows.slot, rows.width), :BREAKERS_START].T[:, :, None]
+    top_p, min_p, typical_p, xtc_probability, xtc_threshold, dry_multiplier, dry_base = _floats(words[14:21])
+    coin = _random_bits(*words[5:8], rows.positions.reshape(-1, 1), jnp.int32(_COIN_TOKEN)) * 2.0**-31
+
+    def run_step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        steps, logits, scale = carry
+        is_dry, is_top_k, is_typical, is_top_p, is_min_p, is_xtc, is_temperature = (
+            steps & 15 == number + 1 for number in range(len(STEPS))
+        )
+        excess = _dry_lengths(logits.shape[1], rows, history, settings) - words[22].astype(jnp.int32)
+        penalty = scale * dry_multiplier * jnp.exp(jnp.minimum(excess * jnp.log(dry_base), 60))
+        logits = jnp.where(is_dry & (excess >= 0), logits - penalty, logits)
+        surprise = -jax.nn.log_softmax(logits / scale)
+        shares = jnp.exp(-surprise)
+        entropy = jnp.where(shares > 0, shares * surprise, 0).sum(1, keepdims=True)
+        keys = _ordered(jnp.where(is_typical, -jnp.abs(surprise - entropy), logits))
+        goal = jnp.where(is_top_k, words[21], jnp.maximum(jnp.where(is_typical, typical_p, top_p), 1e-30))
+        floor = _highest_floor(keys, jnp.where(is_top_k, 1, shares), goal)
+        drops = (is_top_k | is_typical | is_top_p) & (keys < floor)
+        drops |= is_min_p & (logits < logits.max(1, keepdims=True) + scale * jnp.log(min_p))
+        ceiling = jnp.where((shares >= xtc_threshold) & (shares > 0), logits, jnp.inf).min(1, keepdims=True)
+        drops |= is_xtc & (coin <= xtc_probability) & (logits > ceiling)
+        return steps >> 4, jnp.where(drops, -jnp.inf, logits), jnp.where(is_temperature, _floats(words[0]), scale)
+
+    start = words[STEPS_WORD], logits, jnp.ones((len(logits), 1), jnp.float32)
+    return jax.lax.while_loop(lambda carry: carry[0].any(), run_step, start)[1]
+
+
 def sample(
     logits: Float[Array, "rows vocabulary"],
     rows: Rows,
@@ -113,8 +178,8 @@ def sample(
     allowed: Allowed | None = None,
 ) -> tuple[Int[Array, " rows"], Float[Array, " rows"]]:
     logits = adjusted(logits, rows, history, settings)
-    logits = logits if allowed is None else masked(logits, allowed)
-    settings = settings[jnp.repeat(rows.slot, rows.width)]
+    logits = stepped(logits if allowed is None else masked(logits, allowed), rows, history, settings)
+    settings = settings[jnp.repeat(rows.slot, rows.width), :STEPS_WORD]
     temperature, top_p, min_p = _floats(settings[:, :3]).T[:, :, None]
     low, high, choice = settings[:, 5:8].T[:, :, None]
 

@@ -88,6 +88,15 @@ class Prediction(Body):
         return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
 
 
+class StructuredOutputs(Body, extra="forbid"):
+    """vLLM's."""
+
+    given: Json | None = Field(None, alias="json")
+    grammar: str | None = None
+    regex: str | None = None
+    choice: ListOf[str] | None = None
+
+
 _shared_fields: dict[str, Any] = {name: _field(name, option) for name, option in _SHARED.items()}
 _SharedBody: Any = create_model("_SharedBody", __base__=Body, **_shared_fields)
 
@@ -111,6 +120,12 @@ class GenerationBody(_SharedBody):
     response_format: ResponseFormat | None = None
     json_schema: Json | None = either("json_schema", "guided_json")  # llama.cpp's short form, and vLLM's.
     format: Literal["", "json"] | Json | None = None  # Ollama's.
+    grammar: str | None = either("grammar", "guided_grammar", "ebnf")
+    regex: str | None = either("regex", "guided_regex")
+    choice: ListOf[str] | None = either("choice", "guided_choice")
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    samplers: str | ListOf[str] | None = None
+    dry_sequence_breakers: Stops | None = None
     prediction: Prediction | str | None = None
     logit_bias: Annotated[Biases, BeforeValidator(_few_biases)] | None = None
 
@@ -122,12 +137,17 @@ class GenerationBody(_SharedBody):
             "max_tokens": self._token_limit(),
             "stop": [*(stops or ()), *self.stop_sequences] if self.stop_sequences else self.stop,
             "json_schema": agreed(schemas),
+            "samplers": self.samplers,
+            "dry_sequence_breakers": self.dry_sequence_breakers,
             "prediction": self.prediction.text if isinstance(self.prediction, Prediction) else self.prediction,
             # Clients of llama.cpp and vLLM write -1 for "none".
             "top_k": self.top_k and max(self.top_k, 0),
             "seed": None if self.seed is None or self.seed == -1 else self.seed % 2**64,
             "logit_bias": {int(id): bias for id, bias in (self.logit_bias or {}).items()} or None,
         }
+        for name in ("grammar", "regex", "choice"):
+            forms = {name: getattr(self, name) or None, "structured_outputs": getattr(self.structured_outputs, name)}
+            options[name] = agreed(forms)
         stated = {name: value for name, value in (options | self._options()).items() if value is not None}
         if stated.get("max_tokens") == 0 and "prompt_logprobs" not in stated:
             raise invalid("max_tokens", f"max_tokens is invalid: {_TOO_FEW_TOKENS}.")
@@ -160,6 +180,7 @@ class GenerationBody(_SharedBody):
         return wanted_schemas(response_format=self.response_format) | {
             "json_schema": self.json_schema,
             "format": ollama,
+            "structured_outputs": self.structured_outputs.given,
         }
 
 

@@ -22,6 +22,7 @@ class StreamOptions(Body):
 
 class ChoicesBody(GenerationBody):
     stream_options: StreamOptions | None = None
+    return_drafts: bool = False
     n: int = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
 
     def _choices(self) -> int:
@@ -37,15 +38,18 @@ class ChoicesReply(ReplyWriter):
     def __init__(self, body: ChoicesBody, model: str) -> None:
         self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
         self._includes_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._shows_drafts = body.return_drafts
 
     def translate(self, event: Event) -> Iterator[Json]:
         head = self._head | {"object": self.event_object}
+        drafts = {"round": event.span._asdict()} if self._shows_drafts and event.span else {}
+        has_news = event.text or event.reasoning or event.calls or event.logprobs or event.prompt_logprobs
         if event.usage:
-            yield head | {"choices": [self._choice(event)], "timings": _timings(event.usage)}
+            yield head | drafts | {"choices": [self._choice(event)], "timings": timings(event.usage)}
             if self._includes_usage:
-                yield head | {"choices": [], "usage": _usage(event.usage), "timings": _timings(event.usage)}
-        elif event.text or event.reasoning or event.calls or event.logprobs or event.prompt_logprobs or event.ending:
-            yield head | {"choices": [self._choice(event)]}
+                yield head | {"choices": [], "usage": _usage(event.usage), "timings": timings(event.usage)}
+        elif has_news or event.ending or drafts:
+            yield head | drafts | {"choices": [self._choice(event)]}
 
     def progress(self, field: Json) -> Json:
         return self._head | {"object": self.event_object, "choices": []} | field
@@ -57,7 +61,7 @@ class ChoicesReply(ReplyWriter):
         usage = events[-1].usage
         assert usage
         choices = [self._choice(event) for event in sorted(events, key=lambda event: event.choice)]
-        figures = {"usage": _usage(usage), "timings": _timings(usage)}
+        figures = {"usage": _usage(usage), "timings": timings(usage)}
         return self._head | {"object": self.whole_object, "choices": choices} | figures
 
     def frame(self, event: Json) -> str:
@@ -89,16 +93,19 @@ def _usage(usage: Usage) -> Json:
     }
 
 
-def _timings(usage: Usage) -> Json:
+def timings(usage: Usage) -> Json:
     """As llama.cpp's server has them."""
     return {
         "cache_n": usage.cached_tokens,
         "prompt_n": usage.read_tokens,
         "prompt_ms": usage.prompt_ms,
+        "prompt_per_token_ms": usage.prompt_ms / max(usage.read_tokens, 1),
         "prompt_per_second": usage.prefill_tok_s,
         "predicted_n": usage.generated_tokens,
         "predicted_ms": usage.decode_ms,
+        "predicted_per_token_ms": usage.decode_ms / max(usage.generated_tokens, 1),
         "predicted_per_second": usage.decode_tok_s,
         "draft_n": usage.drafted,
         "draft_n_accepted": usage.accepted,
+        "tokens_per_round": usage.tokens_per_round,
     }

@@ -21,6 +21,7 @@ class Completion(ChoicesBody):
 
     prompt: str | ListOf[int] | ListOf[str] | ListOf[ListOf[int]]
     logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+    suffix: str | None = None
     echo: bool = False
     best_of: int = 1
 
@@ -42,7 +43,9 @@ class Completion(ChoicesBody):
     def _options(self) -> dict[str, Any]:
         if self.best_of not in (1, self.n):
             raise unsupported("best_of", "best_of is not supported. Ask for n choices with logprobs, and pick one.")
-        options: dict[str, Any] = {"raw": True, "logprobs": self.logprobs}
+        if self.suffix and self.echo:
+            raise unsupported("echo", "echo does not work with a suffix. Leave one out.")
+        options: dict[str, Any] = {"raw": True, "logprobs": self.logprobs, "suffix": self.suffix or None}
         # The engine generates nothing only for a prompt that it scores.
         if self.echo and (self.logprobs is not None or self._token_limit() == 0):
             options["prompt_logprobs"] = self.logprobs or 0

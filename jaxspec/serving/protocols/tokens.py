@@ -1,4 +1,4 @@
-"""`POST /tokenize` and `POST /detokenize`, with the field names of llama.cpp and of vLLM."""
+"""`POST /tokenize`, `/detokenize` and `/apply-template`, with the field names of llama.cpp and of vLLM."""
 
 from jaxspec.errors import InputError
 from jaxspec.serving.backend import Backend
@@ -30,6 +30,13 @@ class Tokenize(TemplatedBody):
         else:
             raise invalid("content", "content is missing. Give it, or messages.")
         return {"tokens": tokens, "count": len(tokens)}
+
+
+class ApplyTemplate(Tokenize):
+    messages: ListOf[Json]
+
+    def answer(self, backend: Backend) -> Json:
+        return {"prompt": backend.tokenizer.decode(super().answer(backend)["tokens"])}
 
 
 class Detokenize(Body):

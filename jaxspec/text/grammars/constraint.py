@@ -1,4 +1,4 @@
-"""What a request demands of its answer's form: tool calls, a JSON schema, or nothing."""
+"""What a request demands of its answer's form: tool calls, a JSON schema, a pattern, or nothing."""
 
 import dataclasses
 import json
@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxspec.errors import INVALID_VALUE, InputError
+from jaxspec.errors import INVALID_VALUE, InputError, named
 from jaxspec.files import is_nested_deeper
 from jaxspec.text.messages import checked_tools
 from jaxspec.text.schemas import is_deeper_through_references
@@ -71,6 +71,22 @@ class Constraint:
     must_call: bool
     one_call: bool
     schema: dict[str, Any] | None
+    pattern: tuple[str, Any] | None = None  # `grammar`, `regex` or `choice`, and its value.
+
+    @property
+    def holds_answer(self) -> bool:
+        return self.schema is not None or self.pattern is not None
+
+    def with_pattern(self, **patterns: Any) -> "Constraint":
+        stated = [(name, value) for name, value in patterns.items() if value is not None]
+        if not stated:
+            return self
+        (name, value), *others = stated
+        if others or self.schema is not None:
+            other = named(others[0][0] if others else "json_schema")
+            raise _invalid(name, f"Both {named(name)} and {other} give the answer's form. Leave one out.")
+        _require_small(name, named(name), [value])
+        return dataclasses.replace(self, pattern=(name, value))
 
     @property
     def callable_tools(self) -> list[dict[str, Any]] | None:

@@ -24,8 +24,8 @@ MAX_SECONDS = 2  # of the processor's time, with the start of the process
 _MAX_WAIT_SECONDS = 30
 _STACK_BYTES = 4 * 2**20  # half of what a thread usually has
 _PLAIN_CHARACTERS = 2**13
-# Costly keywords, and the numbers below -2^63, on which llguidance can recurse without end.
-_RISK = re.compile(r'"(\$ref|allOf|oneOf|pattern|patternProperties|multipleOf)"|-[0-9]{19}|-[0-9](\.[0-9]+)?e\+')
+# Grammars, costly keywords, and the numbers below -2^63, on which llguidance can recurse without end.
+_RISK = re.compile(r'^"|"(\$ref|allOf|oneOf|pattern|patternProperties|multipleOf)"|-[0-9]{19}|-[0-9](\.[0-9]+)?e\+')
 _ALWAYS_FINE = {"description", "title", "default", "x-guidance"}
 # These hold other schemas, or make sense only with the keywords beside them.
 _STRUCTURE = {"properties", *DEFINITIONS, "items", "prefixItems", "additionalProperties"}
@@ -46,8 +46,8 @@ def enforceable(constraint: Constraint) -> Constraint:
     return dataclasses.replace(constraint, functions=functions, schema=schema)
 
 
-def require_quick(grammar: str) -> None:
-    _result("tools", json.dumps(grammar))
+def require_quick(grammar: str, field: str) -> None:
+    _result(field, json.dumps(grammar))
 
 
 def cause_of(error: str) -> str:
@@ -80,8 +80,8 @@ def _outcome(task: str) -> dict[str, Any]:
         raise InputError(f"The schemas were not compiled within {_MAX_WAIT_SECONDS} s. Try again.") from None
     if trial.returncode < 0:
         return {
-            "error": f"The schemas are too complex: compiling them takes over {MAX_SECONDS} s, or nests too deeply. "
-            "Use fewer optional properties, patterns and references."
+            "error": f"The schemas or the grammar are too complex: compiling takes over {MAX_SECONDS} s, or nests too "
+            "deeply. Use fewer optional properties, patterns and references."
         }
     if not trial.stdout:
         raise RuntimeError(f"The process that tries schemas failed: {trial.stderr.decode(errors='replace')[-500:]}")

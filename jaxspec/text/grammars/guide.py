@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import UInt32
 
-from jaxspec.errors import INVALID_VALUE, InputError
+from jaxspec.errors import INVALID_VALUE, InputError, named
 from jaxspec.text.grammars.constraint import Constraint
 from jaxspec.text.grammars.enforceable import cause_of, enforceable, require_quick
 from jaxspec.text.grammars.lark import Grammar, is_needed
@@ -69,12 +69,10 @@ class Guide:
 
     def _require_sound(self) -> None:
         if self._matcher.is_error():
-            raise InputError(
-                f"The JSON schema or the tools' parameters cannot be enforced: {cause_of(self._matcher.get_error())}. "
-                "Simplify them.",
-                self._field,
-                INVALID_VALUE,
-            )
+            subject = "The JSON schema or the tools' parameters"
+            subject = subject if self._field in ("tools", "json_schema") else named(self._field)
+            message = f"{subject} cannot be enforced: {cause_of(self._matcher.get_error())}. Simplify that."
+            raise InputError(message, self._field, INVALID_VALUE)
 
 
 class _Vocabulary:
@@ -110,9 +108,9 @@ def new_guide(
             "tool_choice",
             INVALID_VALUE,
         )
-    if not is_needed(format or ChatFormat(), constraint) or (format is None and constraint.schema is None):
+    if not is_needed(format or ChatFormat(), constraint) or (format is None and not constraint.holds_answer):
         return None
-    field = "tools" if constraint.schema is None else "json_schema"
+    field = constraint.pattern[0] if constraint.pattern else "tools" if constraint.schema is None else "json_schema"
     if not tokenizer.stop_ids:
         raise InputError(
             "A schema or a tool call needs an end token, and this model names none. Use another model.",
@@ -126,7 +124,7 @@ def new_guide(
     format = format or ChatFormat()
     grammar = Grammar(tokenizer, format, enforceable(constraint), prompt)
     if grammar.repeats_definitions:
-        require_quick(grammar.text)
+        require_quick(grammar.text, "tools")
     with _building:
         tree = _token_tree(tokenizer, vocabulary_size)
     matcher = llguidance.LLMatcher(tree, grammar.text, log_level=0)
@@ -141,8 +139,10 @@ def new_guide(
     is_checked = constraint.schema is not None or any(function.get("strict") for function in constraint.functions)
     guide = Guide(matcher, tokenizer.stop_ids, field, new_check if is_checked else None)
     guide.advance([])
-    is_begun = format.continued_answer and constraint.schema is not None and not constraint.must_call
+    is_begun = format.continued_answer and constraint.holds_answer and not constraint.must_call
     if is_begun and not matcher.consume_tokens(tokenizer.encode_as_text(format.continued_answer)):
+        if constraint.pattern:
+            raise InputError(f"The last message is continued, and breaks {named(field)}. Leave it out.", "prompt")
         raise InputError(
             "The last message is continued, but does not begin a value of the JSON schema. Write it on one line, with "
             'the properties in the schema\'s order and spaced as in {"a": 1, "b": 2}, or leave it out.',

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from jaxspec.text.calls.rules import Rules, either, literal
 from jaxspec.text.calls.syntax import CallSyntax
 from jaxspec.text.grammars.constraint import Constraint
+from jaxspec.text.grammars.patterns import as_lark
 from jaxspec.text.templates.formats import ChatFormat
 from jaxspec.text.tokens.tokenizer import Tokenizer
 
@@ -20,11 +21,7 @@ def is_needed(format: ChatFormat, constraint: Constraint) -> bool:
     """A model that was trained on its own way of calling is left free, unless the request says otherwise."""
     demands = constraint.must_call or constraint.one_call or any(each.get("strict") for each in constraint.functions)
     is_limited = len(constraint.functions) < len(constraint.tools or ())
-    return (
-        constraint.schema is not None
-        or is_limited
-        or bool(constraint.functions and (demands or format.describes_tools))
-    )
+    return constraint.holds_answer or is_limited or bool(constraint.functions and (demands or format.describes_tools))
 
 
 class Grammar:
@@ -59,7 +56,7 @@ class Grammar:
 
     def _reply(self) -> str:
         constraint, syntax, rules = self._constraint, self._format.calls, self._rules
-        structured = [] if constraint.schema is None or constraint.must_call else [self._answer()]
+        structured = [self._answer()] if constraint.holds_answer and not constraint.must_call else []
         if not constraint.functions or not syntax:
             return structured[0] if structured else self._text_without_calls(syntax)
         call = rules.add(either([syntax.call_rule(rules, function) for function in constraint.functions]))
@@ -89,6 +86,8 @@ class Grammar:
         return ways
 
     def _answer(self) -> str:
+        if self._constraint.pattern:
+            return self._rules.add(f"%lark {{\n{as_lark(*self._constraint.pattern)}\n}}")
         return "TEXT" if self._constraint.schema is None else self._rules.json(self._constraint.schema)
 
     def _harmony(self) -> str:

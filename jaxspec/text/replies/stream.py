@@ -34,7 +34,7 @@ class TextStream:
         tools: Tools | None = None,
         is_guided: bool = False,
     ) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         stops = [stop] if isinstance(stop, str) else list(stop)
         if not all(isinstance(text, str) and text for text in stops):
             raise InputError(
@@ -90,8 +90,8 @@ class TextStream:
             self._flush()
             if self._parser.is_in_answer:
                 self._parser.text(self._stand_ins[token_id])
-        elif token_id not in self._tokenizer.control_ids:
-            data = self._tokenizer.token_bytes(token_id)
+        elif token_id not in self.tokenizer.control_ids:
+            data = self.tokenizer.token_bytes(token_id)
             if self._drops_space and data:
                 data, self._drops_space = data.removeprefix(b" "), False
             self._scanner.push(self._decoder.decode(data))
@@ -110,7 +110,7 @@ class TextStream:
         return self.take()
 
     def _name(self, index: int) -> str:
-        return self._tokenizer.token_bytes(index).decode(errors="replace")
+        return self.tokenizer.token_bytes(index).decode(errors="replace")
 
     def _with_stand_ins(self, text: str) -> str:
         for index, stand_in in self._stand_ins.items():

@@ -96,9 +96,10 @@ class Tokenizer:
         is_framed = not self.has_chat_template or self.vocabulary.named_tokens.get("bos_token") == "<bos>"
         return self._encode(backend, text, add_special_tokens=is_framed), format
 
-    def encode_as_text(self, text: str) -> list[int]:
+    def encode_as_text(self, text: str, context: int | None = None) -> list[int]:
         """Token ids that spell just `text`: a special token's name stays text, and no space is put before it."""
         require_unicode(text)
+        self._require_near(context, self._backend, text)
         lead = _UNMERGED if self.adds_leading_space else ""
         backend = self._guard.backend_for(marked := self._guard.mark(text))
         skipped = len(_ids(backend, lead, False))
@@ -187,7 +188,7 @@ class Tokenizer:
 
     def _encode(self, backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
         ids = _ids(backend, text, add_special_tokens)
-        opening = self._opening if add_special_tokens else []
+        opening = self.opening if add_special_tokens else []
         return ids[len(opening) :] if ids[: 2 * len(opening)] == opening * 2 else ids
 
     @cached_property
@@ -204,7 +205,7 @@ class Tokenizer:
         return re.compile(f"({'|'.join(map(re.escape, names))})")
 
     @cached_property
-    def _opening(self) -> list[int]:
+    def opening(self) -> list[int]:
         """What the tokenizer puts before a text, such as BOS or GLM's `[gMASK]<sop>`."""
         framed = self._backend.encode("a")
         return framed.ids[: [*framed.special_tokens_mask, 0].index(0)]

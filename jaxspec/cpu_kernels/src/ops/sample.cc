@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
-#include <limits>
 #include <vector>
 
 #include "../kernels.h"
@@ -13,8 +12,6 @@
 
 namespace jaxspec {
 namespace {
-
-constexpr float kNoFloor = -std::numeric_limits<float>::infinity();
 
 int window_start(const SamplerSettings& s, int position) { return s.penalty_window ? std::max(0, position + 1 - s.penalty_window) : 0; }
 
@@ -44,7 +41,7 @@ void penalize_answer(int size, const SamplerSettings& s, const int32_t* history,
 const float* adjust(const float* logits, int size, const SamplerSettings& s, const int32_t* history, int position,
                     const uint32_t* allowed) {
   const bool counts_answer = s.presence_penalty != 0 || s.frequency_penalty != 0;
-  if (s.repeat_penalty == 1 && !counts_answer && !s.bias_count && !allowed) return logits;
+  if (s.repeat_penalty == 1 && !counts_answer && !s.bias_count && !allowed && !s.steps) return logits;
   static thread_local Scratch<float> memory;
   float* changed = memory.reserve(size);
   std::copy_n(logits, size, changed);
@@ -54,8 +51,14 @@ const float* adjust(const float* logits, int size, const SamplerSettings& s, con
     if (s.bias_tokens[i] < size) changed[s.bias_tokens[i]] += s.biases[i];
   for (int token = 0; allowed && token < size; ++token)
     if (!(allowed[token / 32] >> token % 32 & 1)) changed[token] = kNoFloor;
+  run_steps(changed, size, s, history, position);
   return changed;
 }
+
+// A floor is exclusive, and filters keep the values that equal their threshold.
+float just_below(float threshold) { return std::min(std::nextafter(threshold, kNoFloor), threshold - 1e-30f); }
+
+}  // namespace
 
 // Keeps the values that may still be among the k largest, and thins them out whenever they pile up.
 float kth_largest(const float* x, int size, int k) {
@@ -77,11 +80,6 @@ float kth_largest(const float* x, int size, int k) {
   if (static_cast<int>(kept.size()) >= k) thin();
   return floor;
 }
-
-// A floor is exclusive, and filters keep the values that equal their threshold.
-float just_below(float threshold) { return std::min(std::nextafter(threshold, kNoFloor), threshold - 1e-30f); }
-
-}  // namespace
 
 Sampled sample(const float* logits, int size, const SamplerSettings& s, const int32_t* history, int position,
                const uint32_t* allowed) {
