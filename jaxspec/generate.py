@@ -45,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("prompt", nargs="?", metavar="PROMPT", help="what is piped in is added to it")
     add("-p", "--prompt", dest="flagged_prompt", metavar="PROMPT", help="the same, as a flag")
     add("-f", "--file", metavar="FILE", help="a text file to add to the prompt")
+    add("--image", action="append", metavar="FILE", help="an image to put before the prompt; may be repeated")
     add("--prediction", metavar="FILE", help="a text that the answer will mostly repeat, to draft from")
     add("--prompts", metavar="FILE", help="many prompts: JSON Lines, JSON, CSV or plain text")
     add("--out", metavar="FILE", help="write a line of JSON for each of them, going on where an earlier run stopped")
@@ -68,7 +69,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("Both a prompt and --prompts were given. Use one of them.")
     if arguments.out is not None and arguments.prompts is None:
         raise InputError("--out holds the answers to a file of prompts. Give that with --prompts.")
-    if not given and arguments.prompts is None and sys.stdin and sys.stdin.isatty():
+    if not (given or arguments.image) and arguments.prompts is None and sys.stdin and sys.stdin.isatty():
         from jaxspec.cli.chat.loop import run_chat
 
         run_chat(arguments, recording)

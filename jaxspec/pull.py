@@ -1,4 +1,4 @@
-"""Fetch a model from the Hub, with its best drafter."""
+"""Fetch a model from the Hub, with its best drafter and its image encoder."""
 
 import argparse
 
@@ -12,10 +12,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from jaxspec.checkpoints.encoders import encoder_files
     from jaxspec.engine.loading.drafters import open_drafts
     from jaxspec.engine.loading.model import open_target
 
     model = open_target(arguments.model, ModelOptions())
+    encoder_files(model.source.checkpoint)
     drafters = " and ".join(draft.name for draft in open_drafts(model, arguments.draft or "best", "auto"))
     print(f"{arguments.model} is here" + (f", with {drafters} to draft." if drafters else "."))
 

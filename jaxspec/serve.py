@@ -79,7 +79,7 @@ def _sources(arguments: argparse.Namespace, options: ServerOptions) -> dict[str,
         raise InputError(f"{options.models_dir} holds no model. Put GGUF files or models' folders directly in it.")
     if arguments.coordinator:
         raise InputError("Several hosts serve one model, which never sleeps. Give one --model, or no --coordinator.")
-    for name in ("alias", "lora", "record") if len(sources) > 1 else ():
+    for name in ("alias", "lora", "mmproj", "record") if len(sources) > 1 else ():
         if getattr(arguments, name):
             raise InputError(f"--{name} is for one model, and there are {len(sources)}. Leave it out.")
     return {options.alias or name: source for name, source in sources.items()}

@@ -29,6 +29,7 @@ from jaxspec.ops.interface import (
 from jaxspec.ops.scatter import set_integers
 
 WIDEST_PASS = 256  # Rows a span, on a model with a ring.
+WIDEST_IMAGE = WIDEST_PASS + PAGE_TOKENS  # Rows of an image that must be read at once. A ring has a page to spare.
 REWIND_TOKENS = 64  # How far a recurrent state may lag behind the last pass: the longest draft.
 
 CacheKind = Literal["pages", "ring", "recurrent"]
@@ -70,8 +71,10 @@ class Ring:
         return cls(_new_pages(ops, layers, heads, slots, context, held, format), jnp.zeros(slots, jnp.int32), held)
 
     def after(self, rows: Rows) -> "Ring":
-        if rows.width > WIDEST_PASS:
-            raise ValueError(f"A pass over a sliding window takes at most {WIDEST_PASS} rows a span, not {rows.width}.")
+        if rows.width > WIDEST_IMAGE:
+            raise ValueError(
+                f"A pass over a sliding window takes at most {WIDEST_IMAGE} rows a span, not {rows.width}."
+            )
         floor, end = jnp.where(rows.start > 0, self.floor[rows.slot], 0), rows.start + rows.count
         floor = jnp.maximum(floor, jnp.where(end > self.held, end - WIDEST_PASS, 0))
         return dataclasses.replace(self, floor=_set_live(self.floor, rows, floor))
@@ -115,6 +118,17 @@ class Recurrent:
         return Recurrent(self.memory, self.floor, _set_live(self.committed, kept, kept.start + kept.count))
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class View:
+    """How images change attention in one pass."""
+
+    shifts: Int[Array, " slots"] | None = None  # What RoPE adds to each slot's positions.
+    places: Int[Array, "rows 3"] | None = None  # Or else each row's time, line and column, in a pass of one span
+    start: Int[Array, ""] | None = None  # from this position.
+    sees_ahead: tuple[CacheKind, ...] = dataclasses.field(default=(), metadata={"static": True})
+
+
 class Snapshot(NamedTuple):
     """The parts of a cache that later passes overwrite."""
 
@@ -135,6 +149,10 @@ class Cache:
     pages: Pages
     ring: Ring | None = None
     recurrent: Recurrent | None = None
+    view: View | None = None  # Only within a pass.
+
+    def seen_with(self, view: View | None) -> "Cache":
+        return dataclasses.replace(self, view=view)
 
     @classmethod
     def empty(cls, ops: Ops, layers: int, heads: Heads, slots: int, context: int, format: CacheFormat) -> "Cache":
@@ -177,7 +195,8 @@ class Cache:
 
     def after(self, rows: Rows) -> "Cache":
         """Notes that every layer has run these rows."""
-        return Cache(self.pages, self.ring and self.ring.after(rows), self.recurrent and self.recurrent.after(rows))
+        ring, recurrent = self.ring and self.ring.after(rows), self.recurrent and self.recurrent.after(rows)
+        return Cache(self.pages, ring, recurrent, self.view)
 
     def commit(self, kept: Rows) -> "Cache":
         """Promises that the text will keep everything up to the end of these rows.

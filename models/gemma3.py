@@ -1,4 +1,4 @@
-"""Gemma 3, text only: five layers with a window to one without, and a norm after each branch as well as before it."""
+"""Gemma 3: five layers with a window to one without, and a norm after each branch as well as before it."""
 
 import dataclasses
 from collections.abc import Container, Mapping

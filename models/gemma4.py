@@ -1,4 +1,4 @@
-"""Gemma 4, text only: Gemma 3's block with plain norms, and larger heads in the layers without a window.
+"""Gemma 4: Gemma 3's block with plain norms, and larger heads in the layers without a window.
 
 The E sizes give each layer an input of its own, and their last layers read earlier layers' caches. The mixture runs
 its experts beside the dense MLP.

@@ -1,4 +1,4 @@
-"""Qwen3.5 to Qwen3.8, text only: three layers of Gated DeltaNet to one of gated attention, dense or with experts."""
+"""Qwen3.5 to Qwen3.8: three layers of Gated DeltaNet to one of gated attention, dense or with experts."""
 
 from typing import ClassVar
 
@@ -125,6 +125,7 @@ class Qwen3_5(Target):
     config_type: ClassVar[type[Config]] = Qwen3_5Config
     gguf = GgufTable("qwen35", GGUF_NAMES, GGUF_KEYS, tiles_value_heads=True, write=_rope_sections)
     skipped_tensors = ("mtp.", "model.visual.", "visual.")
+    has_grid_positions = True
 
     def __init__(self, config: Qwen3_5Config, *, rngs: Rngs) -> None:
         super().__init__(config, Qwen3_5Block, rngs=rngs)

@@ -28,6 +28,7 @@ FAMILIES = {
     "qwen3_5.Qwen3_5Moe": ("qwen3_5_moe", "qwen3_5_moe_text", "qwen35moe"),
     "qwen3_next.Qwen3Next": ("qwen3_next", "qwen3next"),
     "smollm3.SmolLM3": ("smollm3",),
+    "smolvlm.SmolVlm": ("idefics3", "smolvlm"),
 }
 ARCHITECTURES = {name: family for family, names in FAMILIES.items() for name in names}
 

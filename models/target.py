@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxspec.errors import InputError
 from jaxspec.models.cache import NO_CACHE, Cache, CacheKind
@@ -66,6 +66,7 @@ class Target(Layer):
     # The prefixes of tensors that a file may have, and that are no part of the text model.
     skipped_tensors: ClassVar[tuple[str, ...]] = ()
     final_norm_name: ClassVar[str] = "norm"
+    has_grid_positions: ClassVar[bool] = False  # Whether an image moves the positions after it, as under M-RoPE.
 
     embedding_scale, logit_scale = 1.0, 1.0
     logit_cap: float | None = None  # Logits become cap * tanh(logits / cap).
@@ -93,13 +94,22 @@ class Target(Layer):
         return (logits, tuple(each.reshape(*tokens.shape, -1) for each in states)) if output_hidden_states else logits
 
     def forward(
-        self, tokens: Int[Array, " rows"], rows: Rows, cache: Cache, taps: Sequence[int] = (), last: Rows | None = None
+        self,
+        tokens: Int[Array, " rows"],
+        rows: Rows,
+        cache: Cache,
+        taps: Sequence[int] = (),
+        last: Rows | None = None,
+        images: tuple[Stream, Bool[Array, " rows"]] | None = None,
     ) -> tuple[Stream, tuple[Stream, ...], Cache]:
         """The residual stream after the last block, and at each boundary in `taps`: boundary b enters block b.
 
-        With `last`, each span's last row, the first result is for those rows alone.
+        With `last`, each span's last row, the first result is for those rows alone. `images` has embeddings, and the
+        rows that take them in place of their tokens'.
         """
-        stream = [self.embed(tokens, rows)]
+        tokens = tokens if images is None else jnp.where(images[1], 0, tokens)
+        x = self.embed(tokens, rows)
+        stream = [x if images is None else jnp.where(images[1][:, None], images[0], x)]
         cached: collections.Counter[CacheKind] = collections.Counter()
         narrow = len(self.blocks) if last is None else max([self._blocks_for_all_rows, *taps])
         for index, (block, extra) in enumerate(

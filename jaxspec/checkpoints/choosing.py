@@ -66,6 +66,15 @@ def drafter_beside(model: str, names: Collection[str], is_one_repository: bool =
     return next((match for tag in tags for match in _tagged(own, tag)), own[0]) if own else None
 
 
+def encoder_beside(model: str, names: Collection[str], is_one_repository: bool = False) -> str | None:
+    """The mmproj that is named after the model. Where all models are one, any will do."""
+    found = sorted(name for name in names if "mmproj" in name.lower() and name.lower().endswith(".gguf"))
+    own = [name for name in found if _base(re.sub(r"mmproj[-._]|[-._]mmproj", "", name.lower())) == _base(model)]
+    if not own and (is_one_repository or len(set(map(_base, gguf_models(names)))) == 1):
+        own = [name for name in found if is_one_repository or _base(name) in ("mmproj", "mmproj-model")]
+    return next((match for tag in ("Q8_0", "F16", "BF16") for match in _tagged(own, tag)), own[0]) if own else None
+
+
 def no_weights(name: str, names: Collection[str]) -> InputError:
     if any(file.endswith(_PICKLE_SUFFIXES) for file in names):
         return InputError(

@@ -10,7 +10,7 @@ import huggingface_hub  # It imports its parts on first use. A cached model need
 from huggingface_hub import constants
 
 from jaxspec.checkpoints.checkpoint import Checkpoint
-from jaxspec.checkpoints.choosing import choose_gguf, drafter_beside, gguf_models, is_variant
+from jaxspec.checkpoints.choosing import choose_gguf, drafter_beside, encoder_beside, gguf_models, is_variant
 from jaxspec.checkpoints.hub_names import HubName
 from jaxspec.checkpoints.preview import previewing
 from jaxspec.checkpoints.safetensors_folder import INDEX_FILE, has_safetensors, read_config, weight_names
@@ -30,7 +30,11 @@ _SMALL_FILES = (
     INDEX_FILE,
 )
 _OLDER_TOKENIZER_FILES = ("vocab.json", "merges.txt")
-_OPTIONAL_FILES = ("added_tokens.json",)  # A cached model is whole without them.
+_OPTIONAL_FILES = (
+    "added_tokens.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+)  # A cached model is whole without them.
 _MAIN = "main"
 
 
@@ -128,13 +132,31 @@ def _among(name: HubName, folder: Path, names: set[str]) -> Path:
     return require_shards(folder, shard_names(choose_gguf(name.repo, names, name.tag)))[0]
 
 
+def _neighbours(name: HubName) -> tuple[Path, set[str]]:
+    """The snapshot of a cached model, and the files of its commit."""
+    parts = model.parts if (model := find_cached(name)[0]) else ()
+    if not parts:
+        return Path(), set()
+    snapshot = _cache_of(name) / "snapshots" / parts[parts.index(_cache_of(name).name) + 2]
+    cached, listed = _files_of(name, snapshot)
+    return snapshot, listed or cached
+
+
 def drafter_in_repository(name: HubName, model_file: str) -> HubName | None:
     """The drafter that is published beside a cached model, at the model's commit."""
-    if model := find_cached(name)[0]:
-        commit = model.parts[model.parts.index(_cache_of(name).name) + 2]
-        cached, listed = _files_of(name, _cache_of(name) / "snapshots" / commit)
-        if file := drafter_beside(model_file, listed or cached, is_one_repository=True):
-            return HubName(name.repo, file, commit)
+    snapshot, names = _neighbours(name)
+    file = drafter_beside(model_file, names, is_one_repository=True)
+    return HubName(name.repo, file, snapshot.name) if file else None
+
+
+def encoder_in_repository(name: HubName, model_file: str, may_fetch: bool) -> Path | None:
+    """The same for an mmproj. One that is here comes first."""
+    snapshot, names = _neighbours(name)
+    if file := encoder_beside(model_file, [each for each in names if (snapshot / each).exists()], True):
+        return snapshot / file
+    if may_fetch and (file := encoder_beside(model_file, names, True)):
+        notices.info("Fetching the image encoder %s from %s", file, name.repo)
+        return fetch_files(HubName(name.repo, None, snapshot.name), [file]) / file
     return None
 
 

@@ -225,6 +225,10 @@ def request_of(arguments: argparse.Namespace) -> Request:
         settled["system"] = file_text(arguments.system_prompt_file)
     if getattr(arguments, "prediction", None) is not None:
         settled["prediction"] = file_text(arguments.prediction)
+    if getattr(arguments, "image", None):
+        from jaxspec.text.images import data_url
+
+        settled["images"] = list(map(data_url, arguments.image))
     if getattr(arguments, "grammar", None) and "::=" not in arguments.grammar:
         settled["grammar"] = file_text(arguments.grammar)
     if getattr(arguments, "json_schema", None) is not None:

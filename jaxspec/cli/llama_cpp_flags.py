@@ -17,7 +17,7 @@ _NOT_NEEDED = """
     --no-display-prompt --simple-io --reasoning-format= --metrics --no-webui
     --spec-draft-n-min= --spec-draft-p-min= --draft-min= --draft-p-min=
     -ngld= --spec-draft-ngl= --gpu-layers-draft= --n-gpu-layers-draft= -cd= --ctx-size-draft= -ctkd= -ctvd=
-    --no-escape --keep= -mm= --mmproj=
+    --no-escape --keep=
 """
 _PLACING_LAYERS = """
     -sm= --split-mode= -ts= --tensor-split= -mg= --main-gpu= -ot= --override-tensor= -ncmoe= --n-cpu-moe=

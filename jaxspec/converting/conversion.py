@@ -8,6 +8,7 @@ import gguf
 
 from jaxspec.checkpoints import Checkpoint, is_head, open_checkpoint
 from jaxspec.checkpoints.checkpoint import names_an_assistant
+from jaxspec.checkpoints.encoders import has_own_encoder, load_encoder
 from jaxspec.checkpoints.gguf_file import SUPPRESSED_TOKENS_KEY
 from jaxspec.checkpoints.heads.dflash import is_block_head
 from jaxspec.checkpoints.heads.speculators_mtp import is_speculators_mtp
@@ -17,10 +18,11 @@ from jaxspec.converting.architecture import GgufForm, ModelForm
 from jaxspec.converting.assistant import AssistantForm
 from jaxspec.converting.dflash import DflashForm
 from jaxspec.converting.eagle3 import Eagle3Form
+from jaxspec.converting.encoder import encoder_path, write_encoder
 from jaxspec.converting.output import Metadata, require_new, write_gguf
 from jaxspec.converting.tensors import typed
 from jaxspec.converting.vocabulary import vocabulary_metadata
-from jaxspec.errors import InputError
+from jaxspec.errors import InputError, notices
 from jaxspec.models.target import Target
 from jaxspec.text.tokens.folder_tokenizer import read_folder_vocabulary
 
@@ -51,7 +53,12 @@ def convert(
     form = ModelForm(checkpoint, loaded) if target is None else _head_form(checkpoint)(checkpoint, model)
     metadata = _general(checkpoint, type) | _tokenizer(whole, model.vocabulary_size) | form.metadata
     whole.require_same_texts()
+    if encoder := has_own_encoder(checkpoint) and load_encoder(checkpoint, checkpoint, model.width):
+        require_new(encoder_path(path))
     write_gguf(path, form.name, metadata, [typed(tensor, type) for tensor in form.tensors])
+    if encoder:
+        write_encoder(encoder_path(path), encoder, metadata, type)
+        notices.info("Wrote its image encoder to %s.", encoder_path(path))
     return path
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Float
 
+from jaxspec.engine.image_rows import ImageRows
 from jaxspec.engine.programs.transfers import Report
 from jaxspec.engine.prompt import Prompt
 from jaxspec.engine.reasoning_budget import ReasoningBudget
@@ -60,6 +61,7 @@ class Answer:
     is_kept: bool = True  # In the prefix cache.
     is_remembered: bool = True  # Whether lookup shares drafts between it and other answers.
     shared_start: int = 0  # The tokens of its system message and tools, where the cache must know that.
+    images: ImageRows | None = None
     budget: ReasoningBudget | None = None
     next_turn: "Callable[[Result], Answer | None] | None" = None  # Gives one that reads what is sure to come next.
 

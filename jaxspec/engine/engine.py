@@ -286,6 +286,10 @@ class Engine:
         """The `k` of the usual round."""
         return self._scheduler.controller.widths[0]
 
+    def compile_first(self) -> None:
+        """The part of `warm_up` that a plain request cannot start without."""
+        self._scheduler.compile(guided=False, logprobs=False, prompt_logprobs=False, everything=False)
+
     def step(self) -> None:
         """Runs one chunk of a prompt, or one call's rounds, of the answers that were submitted."""
         with self._lock:

@@ -105,6 +105,7 @@ def size_in_bytes(name: str, value: str | int) -> int:
 class ModelOptions:
     quantize: str = option("pack float weights at load", default="none", choices=("none", "q8_0", "q4_0"))
     lora: Location | None = option("a PEFT folder or a GGUF adapter, to merge into the model", "ADAPTER")
+    mmproj: Location | None = option("the GGUF of an image encoder (default: beside the model)", "FILE", flags=["-mm"])
     chat_template: Location | None = option(
         "a Jinja file to use in place of the model's own", "FILE", flags=["--chat-template-file"]
     )
@@ -291,6 +292,8 @@ def sampler_order(samplers: str | Sequence[str] | None) -> list[str] | None:
 class Request(Sampling):
     """All that may be asked with a prompt."""
 
+    images: Sequence[Any] = ()  # Paths or Pillow images, which go before the last message's text.
+    is_local: bool = True  # Whether an image may be a path, and its encoder be fetched.
     system: str | None = None
     raw: bool = False
     reasoning: str | None = option(choices=REASONING_LEVELS, fields=None)
@@ -318,6 +321,8 @@ class Request(Sampling):
     def __post_init__(self) -> None:
         super().__post_init__()
         _require_texts("choice", self.choice)
+        if not isinstance(self.images, list | tuple):
+            raise bad_value("images", self.images, "Give a list of paths or Pillow images.")
         for name in ("cache_salt", "prediction", "grammar", "regex", "suffix"):
             if not isinstance(getattr(self, name), str | None):
                 raise bad_value(name, getattr(self, name), "Give a string.")

@@ -3,7 +3,7 @@
 import bisect
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -20,11 +20,14 @@ class Prompt:
 
     ids: list[int]
     hashes: list[bytes]  # The root, and then one for each whole page.
+    marks: Mapping[int, bytes] = dataclasses.field(
+        default_factory=dict
+    )  # The key of each image, at its first position.
 
     @classmethod
-    def of(cls, ids: Sequence[int], root: bytes = b"") -> "Prompt":
+    def of(cls, ids: Sequence[int], root: bytes = b"", marks: Mapping[int, bytes] | None = None) -> "Prompt":
         """`root` stands for the weights, the kernels, the cache's type and the request's salt."""
-        return cls([], [root]).extended(ids)
+        return cls([], [root], marks or {}).extended(ids)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -36,11 +39,16 @@ class Prompt:
     def extended(self, more: Sequence[int]) -> "Prompt":
         ids, hashes = [*self.ids, *more], [*self.hashes]
         for end in range(len(hashes) * PAGE_TOKENS, len(ids) + 1, PAGE_TOKENS):
-            hashes.append(hashlib.sha256(hashes[-1] + np.array(ids[end - PAGE_TOKENS : end], "<u4").tobytes()).digest())
-        return Prompt(ids, hashes)
+            page = np.array(ids[end - PAGE_TOKENS : end], "<u4").tobytes()
+            marks = (
+                [(at, self.marks[at]) for at in range(end - PAGE_TOKENS, end) if at in self.marks] if self.marks else []
+            )
+            hashes.append(hashlib.sha256(hashes[-1] + page + (digest(marks) if marks else b"")).digest())
+        return Prompt(ids, hashes, self.marks)
 
     def first(self, count: int) -> "Prompt":
-        return Prompt(self.ids[:count], self.hashes[: count // PAGE_TOKENS + 1])
+        marks = {at: key for at, key in self.marks.items() if at < count}
+        return Prompt(self.ids[:count], self.hashes[: count // PAGE_TOKENS + 1], marks)
 
     def shared_with(self, other: "Prompt") -> int:
         """How many tokens at the start have the same keys and values in both."""
@@ -49,4 +57,9 @@ class Prompt:
         if not equal:
             return 0
         start, length = (equal - 1) * PAGE_TOKENS, min(len(self), len(other))
-        return next((at for at in range(start, length) if self.ids[at] != other.ids[at]), length)
+        differ = (
+            at
+            for at in range(start, length)
+            if (self.ids[at], self.marks.get(at)) != (other.ids[at], other.marks.get(at))
+        )
+        return next(differ, length)

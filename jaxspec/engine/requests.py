@@ -5,14 +5,16 @@ import functools
 import itertools
 import math
 import numbers
+import re
 import secrets
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxspec.drafters.ngram import REFERENCE_TOKENS
 from jaxspec.engine.answer import Answer
+from jaxspec.engine.image_rows import ImageRows
 from jaxspec.engine.loading.drafters import DraftSource
 from jaxspec.engine.loading.model import OpenedModel
 from jaxspec.engine.options import MAX_DRAFT_TOKENS, Request, bad_value
@@ -23,11 +25,13 @@ from jaxspec.engine.sizing import Sizer
 from jaxspec.errors import INVALID_VALUE, ContextLengthError, InputError, named, notices
 from jaxspec.ops.sampler_settings import MAX_BIASES, MAX_SUPPRESSED, sampler_row
 from jaxspec.text.grammars.guide import new_guide
+from jaxspec.text.images import MARK, has_images, image_part, marked
+from jaxspec.text.messages import bad_prompt
 from jaxspec.text.replies.lines import LineStream
 from jaxspec.text.replies.stream import TextStream
 from jaxspec.text.templates.formats import ChatFormat
 from jaxspec.text.tokens import infill
-from jaxspec.text.tokens.tokenizer import Tokenizer
+from jaxspec.text.tokens.tokenizer import Spell, Tokenizer
 
 PromptInput = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -35,8 +39,51 @@ _DRY_BREAKERS = ("\n", ":", '"', "*")
 _PREDICTION_SLACK, _CHARACTERS_A_TOKEN = 256, 6
 
 
+def _without_images(text: str, encode: Callable[[str], list[int]]) -> list[int]:
+    return encode(re.sub(f"{MARK}[0-9a-f]{{64}}{MARK}", "", text))
+
+
+class Encoded(NamedTuple):
+    ids: Sequence[int]
+    format: ChatFormat | None
+    prompt: PromptInput  # With marks in place of images.
+    images: ImageRows | None = None
+
+
+def encode_with_images(
+    model: OpenedModel, prompt: PromptInput, request: Request, context: int | None = None
+) -> Encoded:
+    if not (request.images or has_images(prompt)):
+        return Encoded(*encode_prompt(model.tokenizer, prompt, request, context), prompt)
+    from jaxspec.engine.loading.vision import open_vision
+
+    *earlier, last = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt) or [None]
+    if request.raw or not isinstance(last, Mapping):
+        raise bad_prompt(f"Images need a chat. Give text or messages, without {named('raw')}.")
+    if request.images:
+        parts = (
+            last["content"]
+            if isinstance(last.get("content"), list)
+            else [{"type": "text", "text": last.get("content")}]
+        )
+        last = {**last, "content": [*map(image_part, request.images), *parts]}
+    vision, rows = open_vision(model, request.is_local), list[ImageRows]()
+    chat, images = marked([*earlier, last], request.is_local, vision.trims_texts)
+
+    def spell(text: str, encode: Callable[[str], list[int]]) -> list[int]:
+        ids, placed = vision.spell(text, images, encode)
+        rows.append(placed)
+        return ids
+
+    return Encoded(*encode_prompt(model.tokenizer, chat, request, context, spell), chat, rows[0])
+
+
 def encode_prompt(
-    tokenizer: Tokenizer, prompt: PromptInput, request: Request, context: int | None = None
+    tokenizer: Tokenizer,
+    prompt: PromptInput,
+    request: Request,
+    context: int | None = None,
+    spell: Spell = _without_images,
 ) -> tuple[Sequence[int], ChatFormat | None]:
     """The prompt's ids, and the format of the output; none where the chat template was not used.
 
@@ -69,7 +116,7 @@ def encode_prompt(
         if system is not None:
             messages.insert(0, {"role": "system", "content": system})
         variables, continues = request.template_variables, request.continue_final_message
-        return tokenizer.chat_prompt(messages, tools, reasoning, variables, continues, context)
+        return tokenizer.chat_prompt(messages, tools, reasoning, variables, continues, context, spell)
     text = messages[0].get("content") if isinstance(messages[0], Mapping) else None
     if len(messages) > 1 or system is not None or not isinstance(text, str):
         raise InputError(
@@ -116,7 +163,11 @@ def reading_ahead(
     model: OpenedModel, sizer: Sizer, chat: Sequence[Mapping[str, Any]], request: Request
 ) -> Answer | None:
     """An answer that only reads the known start of the next prompt."""
-    ids = known_start(model.tokenizer, chat, request, sizer.max_context) if request.cache_prompt else []
+    ids = (
+        known_start(model.tokenizer, chat, request, sizer.max_context)
+        if request.cache_prompt and not request.images
+        else []
+    )
     if not 0 < len(ids) < sizer.max_context:
         return None
     [answer] = prepare_answers(model, [], sizer, ids, Request(max_tokens=1, seed=0, cache_salt=request.cache_salt), 1)
@@ -149,7 +200,7 @@ def prepare_answers(
         stated = request.dry_sequence_breakers
         values["dry_breakers"] = _breaker_ids(tokenizer, _DRY_BREAKERS if stated is None else tuple(stated))
     try:
-        encoded, format = encode_prompt(tokenizer, prompt, request, sizer.max_context)
+        encoded, format, prompt, images = encode_with_images(model, prompt, request, sizer.max_context)
     except ContextLengthError as error:  # The tokenizer does not know whether a larger --context could help.
         raise sizer.refusal(error.prompt_tokens, 1, error.is_lower_bound) from None
     ids = checked_ids(encoded, vocabulary_size)
@@ -159,7 +210,7 @@ def prepare_answers(
     own_prompts = [_own_prompt(draft.tokenizer, prompt, request) if draft.tokenizer else None for draft in drafts]
     prediction = _prediction(tokenizer, drafts, request, sizer.max_context - len(ids), vocabulary_size)
     salt = (request.cache_salt or "") if request.cache_prompt else secrets.token_bytes()
-    hashed = new_prompt(model, ids, salt)
+    hashed = new_prompt(model, ids, salt, images)
     limits = MAX_DRAFT_TOKENS, request.max_draft_tokens, model.options.max_draft_tokens
     chat: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     shared_start = _shared_start(model, sizer, chat, request, hashed) if format else 0
@@ -195,8 +246,11 @@ def prepare_answers(
             is_kept=request.cache_prompt,
             is_remembered=request.cache_prompt,
             shared_start=shared_start,
+            images=images,
             budget=budget,
-            next_turn=next_turn if format and count == 1 and chat[-1].get("role") != "assistant" else None,
+            next_turn=next_turn
+            if format and not images and count == 1 and chat[-1].get("role") != "assistant"
+            else None,
         )
 
     return list(map(new_answer, range(count)))
@@ -210,8 +264,10 @@ def _shared_start(model: OpenedModel, sizer: Sizer, chat: list[Any], request: Re
     return prompt.shared_with(Prompt.of(known_start(model.tokenizer, system, request, sizer.max_context), prompt.root))
 
 
-def new_prompt(model: OpenedModel, ids: Sequence[int], salt: str | bytes = "") -> Prompt:
-    return Prompt.of(ids, digest(model.identity, salt))
+def new_prompt(
+    model: OpenedModel, ids: Sequence[int], salt: str | bytes = "", images: ImageRows | None = None
+) -> Prompt:
+    return Prompt.of(ids, digest(model.identity, salt), images and {at: tile.key for at, tile in images.tiles.items()})
 
 
 def _own_prompt(drafter: Tokenizer, prompt: PromptInput, request: Request) -> Sequence[int] | None:

@@ -252,7 +252,7 @@ class Scheduler:
         answer = self.running[slot] = self.waiting.popleft()
         limit = self._sizer.max_context
         answer.end = limit if answer.max_tokens is None else min(limit, len(answer.prompt) + answer.max_tokens)
-        start, recorder = self._now(), self.recorder if answer.prompt_logprobs is None else None
+        start, recorder = self._now(), self.recorder if answer.prompt_logprobs is None and not answer.images else None
         cached = session.begin(
             answer.prompt,
             *answer.steering(),
@@ -265,6 +265,7 @@ class Scheduler:
             is_user_turn=answer.is_user_turn and not answer.tokens,
             own_prompts=self.earlier.own_prompts(answer, session.programs.speculator.drafters),
             is_kept=answer.is_kept,
+            images=answer.images,
         )
         answer.note_start(start, cached, self._experts)
         answer.note_progress(self._now(), cached)

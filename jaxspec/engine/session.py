@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxspec.drafters.interface import OwnPrompt, Texts
+from jaxspec.engine.image_rows import ImageRows
 from jaxspec.engine.options import MAX_DRAFT_TOKENS
 from jaxspec.engine.prefix_cache import Prefix, PrefixCache
 from jaxspec.engine.programs.compiling import LONGEST_BURST, Argument, Output, Program, Programs, Signature
@@ -20,7 +21,7 @@ from jaxspec.engine.programs.transfers import Report
 from jaxspec.engine.prompt import Prompt
 from jaxspec.engine.stored_prefixes import StoredPrefixes
 from jaxspec.errors import reporting_exhaustion
-from jaxspec.models.cache import REWIND_TOKENS, WIDEST_PASS, Cache
+from jaxspec.models.cache import REWIND_TOKENS, WIDEST_IMAGE, WIDEST_PASS, Cache
 from jaxspec.ops.expert_store import reporting_failures
 from jaxspec.ops.interface import PAGE_TOKENS
 from jaxspec.ops.sampler_settings import sampler_row
@@ -57,6 +58,7 @@ class SlotText:
     prompt_is_fork: bool = False
     in_rounds: bool = False
     drafters_read: list[int] = dataclasses.field(default_factory=list)
+    images: ImageRows | None = None
 
 
 class Session:
@@ -163,6 +165,7 @@ class Session:
         is_user_turn: bool = False,
         is_kept: bool = True,
         own_prompts: Sequence[Sequence[int] | None] = (),
+        images: ImageRows | None = None,
     ) -> int:
         """Gives the slot a text, to be continued up to length `end`. Returns how many of its tokens are cached.
 
@@ -178,7 +181,7 @@ class Session:
         if slot not in self._epochs or self._epochs[slot][0] != prompt.root:
             self._epochs[slot] = prompt.root, number
         own = [OwnPrompt(number, self._epochs[slot][1], len(prompt), ids) for ids in own_prompts or [None] * drafters]
-        text = SlotText(prompt, whole_text.ids, end, sampler, stop_ids, max_drafts, is_kept, own, cached)
+        text = SlotText(prompt, whole_text.ids, end, sampler, stop_ids, max_drafts, is_kept, own, cached, images=images)
         # A start that is near the end needs no snapshot of its own. A head's page depends on the token after it.
         start = (shared_start - 1) // PAGE_TOKENS * PAGE_TOKENS if shared_start < last - REWIND_TOKENS // 2 else 0
         text.forks = {fork for fork in (shared, start) if fork - cached >= _MIN_FORK_TOKENS}
@@ -291,13 +294,18 @@ class Session:
             [np.asarray(self.run(self.programs.score(width), np.array([span], np.int32)))[: span[2]] for span in spans]
         )
 
-    def _read(self, program: Program[np.ndarray, jax.Array], stop: int, most: int, slot: int) -> jax.Array:
+    def _read(self, program: Program[Any, jax.Array], stop: int, most: int, slot: int) -> jax.Array:
         text = self._slots[slot]
         goal = min([stop, *(fork for fork in text.forks if fork > text.cached)])
         count = min(program.size, most, goal - text.cached)
+        if text.images:
+            end, sees_ahead = text.images.chunk(text.cached, text.cached + count)
+            program = self.programs.prefill_images(WIDEST_IMAGE if sees_ahead else program.size, sees_ahead)
+            count = end - text.cached
         program.compiled()
-        start = time.perf_counter()
-        output = self.run(program, np.array([[slot, text.cached, count]], np.int32))
+        start, shape = time.perf_counter(), (program.size, self.programs.speculator.target.width)
+        spans = np.array([[slot, text.cached, count]], np.int32)
+        output = self.run(program, (spans, *text.images.inputs(text.cached, end, shape)) if text.images else spans)
         jax.block_until_ready(self._last_chunk)  # An accelerator stays one chunk ahead of the clock and the progress.
         self._last_chunk = output
         text.cached += count
@@ -355,14 +363,14 @@ class Session:
         if self._texts_changed:
             shapes = self.programs.state_shapes
             texts = Texts(*(np.zeros(part.shape, part.dtype) for part in shapes.texts))  # type: ignore[arg-type]
-            allowance = np.zeros(capacity.slots, np.int32)
+            allowance, shifts = np.zeros((2, capacity.slots), np.int32)
             for slot, text in self._slots.items():
                 stops = [*text.stop_ids, *[-1] * (capacity.stop_count - len(text.stop_ids))]
                 end = min(text.end, self.context) if text.in_rounds else 0
                 row: Any = text.tokens, [len(text.tokens)], [end], stops, text.sampler
                 for part, values in zip(texts, row, strict=True):
                     np.reshape(part, (capacity.slots, -1))[slot, : len(values)] = values
-                allowance[slot] = text.max_drafts
+                allowance[slot], shifts[slot] = text.max_drafts, text.images.shift if text.images else 0
             drafters = tuple(
                 drafter.with_prompts(own, {slot: text.own_prompts[index] for slot, text in self._slots.items()}, put)
                 for index, (drafter, own) in enumerate(
@@ -370,5 +378,6 @@ class Session:
                 )
             )
             state = state._replace(texts=put(texts), allowance=put(allowance), drafters=drafters)
+            state = state if state.shifts is None else state._replace(shifts=put(shifts))
         self._texts_changed = self._pages_changed = False
         return state

@@ -9,13 +9,16 @@ from typing import Any
 
 from jaxspec.engine.answer import Answer
 from jaxspec.engine.engine import Engine
+from jaxspec.engine.loading.vision import open_vision
 from jaxspec.engine.options import DEFAULT_SAMPLER, Request
-from jaxspec.engine.requests import encode_prompt
+from jaxspec.engine.requests import encode_with_images
 from jaxspec.engine.results import Chunk, Progress, Result
 from jaxspec.errors import InputError, naming_fields
 from jaxspec.serving.config import served_name
 from jaxspec.serving.errors import ApiError
 from jaxspec.serving.events import CallPiece, Ending, Event, Generation, Usage
+from jaxspec.serving.protocols.history import with_notes
+from jaxspec.text.images import has_images
 
 Inbox = asyncio.Queue[tuple[int, Chunk | Progress | Exception]]
 
@@ -50,13 +53,16 @@ class Backend:
             **{"total_slots": self.slots, "model_alias": self.model_name, "model_path": self.model_name},
             "chat_template": vocabulary.chat_templates.get("default", ""),
             **{name: vocabulary.named_tokens.get(name, "") for name in ("bos_token", "eos_token")},
-            "modalities": {"vision": False, "audio": False},
+            "modalities": {"vision": self.reads_images, "audio": False},
         }
 
     def prepare(self, generation: Generation) -> "Job":
         """Tokenizes the prompts and builds the grammar, which takes a while. Any thread may call it."""
         with self._request(generation) as request:
-            prepared = [self._engine.prepare(prompt, request, generation.choices) for prompt in generation.prompts]
+            prepared = [
+                self._engine.prepare(self._readable(prompt), request, generation.choices)
+                for prompt in generation.prompts
+            ]
         answers = [answer for choices in prepared for answer in choices]
         # Counts of accepted drafts could spell out another's answer.
         if self._has_strangers and not request.cache_salt:
@@ -79,12 +85,21 @@ class Backend:
     def encode(self, generation: Generation) -> list[int]:
         """The token ids of the first prompt, even if the context would not hold them."""
         with self._request(generation) as request:
-            return list(encode_prompt(self.tokenizer, generation.prompts[0], request)[0])
+            return list(encode_with_images(self._engine.model, self._readable(generation.prompts[0]), request).ids)
+
+    @property
+    def reads_images(self) -> bool:
+        with contextlib.suppress(InputError):
+            return bool(open_vision(self._engine.model, may_fetch=False))
+        return False
+
+    def _readable(self, prompt: Any) -> Any:
+        return with_notes(prompt, self.reads_images) if has_images(prompt) else prompt
 
     @contextlib.contextmanager
     def _request(self, generation: Generation) -> Iterator[Request]:
         """Refusals from within the block name the protocol's fields."""
-        options = self._defaults | generation.options
+        options = self._defaults | generation.options | {"is_local": False}
         if options.get("raw"):  # The default level of reasoning acts through the chat template.
             options["reasoning"] = None
         chat = generation.prompts[0]

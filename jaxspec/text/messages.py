@@ -63,15 +63,15 @@ def _checked_message(message: Any, number: int) -> Message:
     if content is None and message["role"] in ("assistant", "tool", "function"):  # the model or a tool said nothing
         content = ""
     elif isinstance(content, list):
-        content = "\n".join(filter(None, (_part_text(part, number) for part in content)))
+        content = "\n".join(filter(None, (part_text(part, number) for part in content)))
     if not isinstance(content, str):
         raise bad_prompt(f"Message {number} has no text. Give its content as a string.")
     require_unicode(content)
     return message | {"content": content}
 
 
-def _part_text(part: Any, number: int) -> str:
+def part_text(part: Any, number: int) -> str:
     match part:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
-    raise bad_prompt(f"Message {number} has a part that is not text. Only text is supported; remove that part.")
+    raise bad_prompt(f"Message {number} has a part that is not text. Only text and images are read; remove that part.")

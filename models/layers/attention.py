@@ -4,10 +4,11 @@ import dataclasses
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxspec.errors import InputError
-from jaxspec.models.cache import Cache, CacheKind
+from jaxspec.models.cache import Cache, CacheKind, View
 from jaxspec.models.layers.base import ZEROS, Rngs, Stream, parameter, value_of
 from jaxspec.models.layers.linear import Branch, Linear
 from jaxspec.models.layers.norm import RMSNorm
@@ -140,10 +141,23 @@ class Attention(Mixer):
 
     def cos_sin(self, rows: Rows, cache: Cache) -> Float[Array, "rows 2*pairs"] | None:
         """Layers with the same RoPE ask for the same table, which XLA computes once a pass."""
-        return None if self.rope is None else self.ops.rope_table(rows, self.rope)
+        rope, view = self.rope, cache.view or View()
+        if rope is None:
+            return None
+        if view.places is None:
+            start = rows.start if view.shifts is None else rows.start + view.shifts[rows.slot]
+            return self.ops.rope_table(
+                rows if view.shifts is None else Rows.of(rows.slot, start, rows.count, rows.width), rope
+            )
+        # M-RoPE: the pairs take the three axes in turn.
+        places, ones = view.places.at[rows.positions.reshape(-1) - view.start].get(mode="clip"), jnp.ones(rows.size)
+        tables = [self.ops.rope_table(Rows.of(0 * ones, axis, ones, 1), rope) for axis in places.T]
+        return jnp.choose(np.tile(np.arange(len(rope.frequencies)) % 3, 2), tables, mode="clip")
 
     def _attend(self, qkv: Array, rows: Rows, cache: Cache, layer: LayerIndex, heads: Heads) -> tuple[Array, Cache]:
         pages, cos_sin = cache.pages_for(heads), self.cos_sin(rows, cache)
+        if cache.view and self.cache_kind in cache.view.sees_ahead:
+            heads = dataclasses.replace(heads, sees_span=True)
         attended, pool = self.ops.attention(qkv, rows, pages, layer, heads, cos_sin, self.head_weights())
         return attended, cache.with_pages(heads, dataclasses.replace(pages, pool=pool))
 

@@ -39,6 +39,7 @@ class ScriptedEngine:
     def __init__(self):
         self.settings, self.memory = {"model": "owner/scripted"}, {"cache": 0}
         self.tokenizer = types.SimpleNamespace(encode_as_text=str.split)
+        self.model = types.SimpleNamespace(opened_vision=[None], tokenizer=self.tokenizer)  # It reads no images.
         self.reset()
 
     def reset(self):

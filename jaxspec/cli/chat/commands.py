@@ -13,6 +13,7 @@ from jaxspec.cli.chat.conversation import Conversation
 from jaxspec.cli.chat.saved import load_chat, save_chat
 from jaxspec.engine.options import Request, Sampling, bad_value, options_of
 from jaxspec.errors import InputError, naming_fields
+from jaxspec.text.images import data_url
 from jaxspec.text.messages import require_unicode
 from jaxspec.text.prompt_files import read_text
 
@@ -147,6 +148,13 @@ def _read(chat: Conversation, argument: str) -> None:
     _say(f"{path} ({len(text):,} characters) will be sent with your next message.")
 
 
+def _image(chat: Conversation, argument: str) -> None:
+    url = data_url(path := _path(argument))
+    chat.engine.prepare("Hello", Request(images=[url]))  # A model with no encoder says so now.
+    chat.images.append(url)
+    _say(f"{path} will be sent with your next message.")
+
+
 def _save(chat: Conversation, argument: str) -> None:
     system = [{"role": "system", "content": chat.request.system}] if chat.request.system else []
     save_chat(path := _path(argument), system + chat.messages, chat.engine.settings["model"])
@@ -173,6 +181,7 @@ COMMANDS = {
     "/system": Command(_system, "[TEXT]", "Show or set the system message. /system default removes it."),
     "/set": Command(_set, "[NAME VALUE]", "Show or change the settings, as in /set temperature 0.2 or /set stats off."),
     "/read": Command(_read, "FILE", "Send a text file with the next message."),
+    "/image": Command(_image, "FILE", "Send an image with the next message."),
     "/save": Command(_save, "FILE", "Save the chat as JSON."),
     "/load": Command(_load, "FILE", "Replace the chat with a saved one."),
     "/bye": Command(_bye, "", "End the chat. So does Ctrl-D."),

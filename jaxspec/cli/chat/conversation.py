@@ -28,21 +28,29 @@ class Conversation:
     def start(self, messages: list[Message]) -> None:
         self.messages = messages
         self.attachments: list[str] = []  # They go before the next question.
+        self.images: list[str] = []  # So do these, as data: addresses.
         self._first_seen = self._retries = 0
         self._room = min(_ANSWER_ROOM, self.engine.max_context // 4)
 
     def ask(self, text: str) -> None:
-        question = {"role": "user", "content": "\n\n".join([*self.attachments, text])}
+        text = "\n\n".join([*self.attachments, text])
+        parts = [
+            *({"type": "image_url", "image_url": {"url": url}} for url in self.images),
+            {"type": "text", "text": text},
+        ]
+        question = {"role": "user", "content": parts if self.images else text}
         try:
             self._answer([*self.messages, question], retries=0)
         except InputError as error:
-            if self.attachments and error.code == CONTEXT_LENGTH_EXCEEDED:  # Or every later question would fail too.
-                self.attachments = []
-                raise InputError(f"{error} The files from /read have been dropped.") from None
+            if (
+                self.attachments or self.images
+            ) and error.code == CONTEXT_LENGTH_EXCEEDED:  # Or every later question would fail too.
+                self.attachments, self.images = [], []
+                raise InputError(f"{error} The files from /read and /image have been dropped.") from None
             raise
         finally:
             if self.messages[-2:-1] and self.messages[-2] is question:
-                self.attachments = []
+                self.attachments, self.images = [], []
 
     def read_ahead(self) -> None:
         """Has the engine read all that is known of the next prompt, while the user types."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxspec.errors import InputError
 from jaxspec.storage import require_format, write_atomically
+from jaxspec.text.images import has_images, marked
 from jaxspec.text.messages import Message, checked_messages, require_unicode
 from jaxspec.text.prompt_files import read_text
 
@@ -29,9 +30,17 @@ def save_chat(path: Path, messages: list[Message], model: str) -> None:
 def load_chat(path: Path) -> list[Message]:
     messages = _contents(path).get("messages")
     with InputError.about(f"{path} is damaged"):
-        checked = [] if messages == [] else checked_messages(messages)
+        checked = [] if messages == [] else _checked(messages)
         require_unicode(json.dumps(checked, ensure_ascii=False))
     return checked
+
+
+def _checked(messages: Any) -> list[Message]:
+    """Those with images keep their parts. A file that was sent by someone else must not name files to read."""
+    if not has_images(messages):
+        return checked_messages(messages)
+    texts = checked_messages(marked(messages, reads_files=False)[0])
+    return [whole if has_images([whole]) else text for whole, text in zip(messages, texts, strict=True)]
 
 
 def _contents(path: Path) -> dict[str, Any]:

@@ -37,6 +37,7 @@ from jaxspec.text.tokens.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from jaxspec.checkpoints.lora import Adapter
+    from jaxspec.engine.loading.vision import Vision
 
 ModelName = str | os.PathLike[str] | Target
 TokenizerName = str | os.PathLike[str] | Tokenizer
@@ -96,6 +97,7 @@ class OpenedModel:
     placement: Placement
     store: ExpertStore | None = None
     described: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # Heads that the user was told of.
+    opened_vision: list["Vision"] = dataclasses.field(default_factory=list)  # Empty until an image comes.
 
     @property
     def target(self) -> Target:
@@ -159,7 +161,9 @@ class OpenedModel:
         target = Prepared(self.placement.build(read_part))
         if store:
             store.open(on_read)
-        return LoadedModel(self.source, target, self.tokenizer, self.options, self.placement, store, self.described)
+        return LoadedModel(
+            self.source, target, self.tokenizer, self.options, self.placement, store, self.described, self.opened_vision
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -214,7 +218,12 @@ def open_target(
         source = open_adapted_model(model, options.quantize, options.lora)
     else:
         source = open_model(model, options.quantize, require_target)
-    return _placed(dataclasses.replace(source, context=options.context), options, tokenizer)
+    opened = _placed(dataclasses.replace(source, context=options.context), options, tokenizer)
+    if options.mmproj is not None:  # A wrong file is refused now.
+        from jaxspec.engine.loading.vision import open_vision
+
+        open_vision(opened, may_fetch=True)
+    return opened
 
 
 def _placed(source: ModelSource, options: ModelOptions, tokenizer: TokenizerName | None) -> OpenedModel:

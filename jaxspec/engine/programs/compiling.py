@@ -16,6 +16,7 @@ from jaxspec.engine.programs.placement import OWN, SAME, Placement
 from jaxspec.engine.programs.slots import Layout
 from jaxspec.engine.programs.state import Capacity, EngineState, Speculator, new_state
 from jaxspec.engine.programs.transfers import Plan
+from jaxspec.models.cache import CacheKind
 from jaxspec.models.modules import flatten, weight_bytes
 
 # A call to the CPU costs about a millisecond, so small models run several rounds in one: as many as read this
@@ -181,6 +182,12 @@ class Programs:
 
     def prefill(self, width: int) -> Program[Spans, Array]:
         return self._pass("prefill", step.prefill, width, _spans)
+
+    def prefill_images(self, width: int, sees_ahead: tuple[CacheKind, ...]) -> Program[tuple[np.ndarray, ...], Array]:
+        embeddings = jax.ShapeDtypeStruct((width, self.speculator.target.width), jnp.float32)
+        shapes = _spans(), embeddings, _integers(width, type=bool), _integers(width, 3)
+        function = functools.partial(step.prefill_images, sees_ahead=sees_ahead)
+        return self._pass("_".join(["prefill_images", *sees_ahead]), function, width, lambda: shapes)
 
     def prefill_with_logits(self, width: int) -> Program[Spans, Array]:
         return self._pass("prefill_with_logits", step.prefill_with_logits, width, _spans)

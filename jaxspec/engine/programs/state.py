@@ -49,6 +49,7 @@ class EngineState(NamedTuple):
     recorded: Recorded | None = None
     # Room for a batch's widest round. As a temporary of over 32 MB, malloc would map it anew for each call.
     logits: Float[Array, "rows vocabulary"] | None = None
+    shifts: Int[Array, " slots"] | None = None  # What images have moved each text's later positions by.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +79,8 @@ def new_state(speculator: Speculator, capacity: Capacity) -> EngineState:
         logits = target.ops.reserve(
             jax.ShapeDtypeStruct((slots * (WIDEST_DRAFT + 1), target.vocabulary_size), "float32")
         )
-    return EngineState(texts, target.new_cache(slots, context, format), drafters, zeros, logits=logits)
+    shifts = zeros if target.has_grid_positions else None
+    return EngineState(texts, target.new_cache(slots, context, format), drafters, zeros, logits=logits, shifts=shifts)
 
 
 def empty_recording(speculator: Speculator, rounds: int, rows: int) -> Recorded | None:

@@ -10,6 +10,7 @@ from jaxspec.drafters.interface import Draft, Pass, Texts
 from jaxspec.engine.programs.proposing import propose, require_same_shapes
 from jaxspec.engine.programs.state import EngineState, Speculator, empty_recording, recorded_states
 from jaxspec.engine.programs.transfers import NO_TOKEN, Plan, Report
+from jaxspec.models.cache import CacheKind, View
 from jaxspec.models.layers.base import Stream
 from jaxspec.models.passes import run_round
 from jaxspec.models.target import Target
@@ -45,13 +46,14 @@ def verify(
     slots, length = state.texts.slots, state.texts.length
     texts = state.texts.write(Rows.of(slots, length, draft.count, k), draft.tokens) if k else state.texts
     rows = Rows.of(slots, length - 1, jnp.where(length < texts.end, draft.count + 1, 0), k + 1)
-    logits, taps, cache = run_round(target, texts.read(rows), rows, state.cache, speculator.streams)
+    cache = state.cache.seen_with(None if state.shifts is None else View(state.shifts))
+    logits, taps, cache = run_round(target, texts.read(rows), rows, cache, speculator.streams)
     sampled = target.ops.sample(logits, rows, texts.tokens, texts.sampler, allowed)[0].reshape(-1, k + 1)
 
     # A row counts only if each row before it sampled the very token that was drafted, and no end token.
     accepted = jnp.pad(sampled[:, :k] == draft.tokens, ((0, 0), (0, 1))) & ~_ends(texts, slots, sampled)
     kept = Rows.of(slots, length - 1, jnp.minimum(jnp.argmin(accepted, axis=1) + 1, rows.count), k + 1)
-    return Verified(sampled, kept, logits, taps), state._replace(texts=texts, cache=cache)
+    return Verified(sampled, kept, logits, taps), state._replace(texts=texts, cache=cache.seen_with(None))
 
 
 def commit(speculator: Speculator, state: EngineState, verified: Verified) -> EngineState:
@@ -107,8 +109,17 @@ def verify_offer(
     return (_report(speculator.target, draft, verified), verified.logits), commit(speculator, state, verified)
 
 
+def prefill_images(
+    speculator: Speculator, state: EngineState, given: tuple[Array, ...], width: int, sees_ahead: tuple[CacheKind, ...]
+) -> tuple[Int[Array, " spans"], EngineState]:
+    """`prefill` of one span in a prompt with images. After the span, it is given `ImageRows.inputs`."""
+    spans, embeddings, is_image, places = given
+    view = View(None, None if state.shifts is None else places, spans[0, 1], sees_ahead)
+    return prefill(speculator, state._replace(cache=state.cache.seen_with(view)), spans, width, (embeddings, is_image))
+
+
 def prefill(
-    speculator: Speculator, state: EngineState, spans: Spans, width: int
+    speculator: Speculator, state: EngineState, spans: Spans, width: int, images: tuple[Stream, Array] | None = None
 ) -> tuple[Int[Array, " spans"], EngineState]:
     """Reads a chunk of prompt. A chunk that reaches the end of its text samples the next token.
 
@@ -117,12 +128,12 @@ def prefill(
     target, texts, rows = speculator.target, state.texts, Rows(spans, width)
     stop = rows.start + rows.count
     last = Rows.of(rows.slot, stop - 1, (rows.count > 0) & (stop == texts.length[rows.slot]), 1)
-    x, taps, cache = target.forward(texts.read(rows).reshape(-1), rows, state.cache, speculator.streams, last)
+    x, taps, cache = target.forward(texts.read(rows).reshape(-1), rows, state.cache, speculator.streams, last, images)
     logits = target.logits(x, last)
     sampled = target.ops.sample(logits, last, texts.tokens, texts.sampler)[0]
     texts = _extend(texts, Rows.of(rows.slot, stop, last.count, 1), sampled[:, None])
     seen = Pass(rows, taps, is_prompt=True, logits=jnp.where(last.live, logits, jnp.nan))
-    state = _observe(speculator, state._replace(texts=texts, cache=cache), seen)
+    state = _observe(speculator, state._replace(texts=texts, cache=cache.seen_with(None)), seen)
     return _unless_nan(target, sampled, logits, last), state
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from jaxspec.serving.errors import ApiError, invalid
 from jaxspec.serving.fields import Json
 from jaxspec.serving.protocols.base import function_tool, skip_hosted_tool, text_part, tool_call, without_empty
-from jaxspec.serving.protocols.history import newest_input, placeholder_part, without_billing_line
+from jaxspec.serving.protocols.history import newest_input, placeholder_part, url_part, without_billing_line
 
 _READ_BLOCKS = ("text", "thinking", "tool_use", "tool_result")
 
@@ -87,6 +87,10 @@ def _text_part(block: Any, field: str, where: str, notes_media: bool = False) ->
     if (text := _text(block)) is not None:
         return text_part(text)
     match block:
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}} if field != "system":
+            return url_part(f"data:;base64,{data}", notes_media)
+        case {"type": "image"} if field != "system":
+            return url_part(None, notes_media)
         case {"type": str(kind)} if notes_media and kind not in _READ_BLOCKS:
             return placeholder_part(kind)
     raise _unreadable(block, field, where)
@@ -114,7 +118,7 @@ def _unreadable(block: Any, field: str, where: str) -> ApiError:
         case {"type": kind} if kind in _READ_BLOCKS:
             cause = f"a {kind} block that lacks a field, or is in the wrong role. Correct it"
         case {"type": str(kind)}:
-            cause = f"a block of type {kind!a:.50}, and this server reads only text. Remove that block"
+            cause = f"a block of type {kind!a:.50}, and this server reads only text and images. Remove that block"
         case _:
             cause = 'a block with no type. Write it as {"type": "text", "text": "..."}'
     return invalid(field, f"{where} has {cause}.")

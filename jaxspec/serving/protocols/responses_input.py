@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from jaxspec.serving.errors import invalid, notice_once, unsupported
 from jaxspec.serving.fields import Json
 from jaxspec.serving.protocols.base import function_tool, skip_hosted_tool, text_part, tool_call
-from jaxspec.serving.protocols.history import newest_input, placeholder_part, without_billing_line
+from jaxspec.serving.protocols.history import newest_input, placeholder_part, url_part, without_billing_line
 
 STATELESS = "This server stores no responses. Send the whole conversation in input, with store set to false."
 
@@ -91,7 +91,9 @@ def chat_messages(instructions: str | None, items: list[Json]) -> list[Json]:
                 chat.append({"role": role, "content": _parts(content, where, is_old)})
             case {"type": "reasoning"}:
                 if parts := _parts(item.get("content") or item.get("summary") or [], where, is_old):
-                    _assistant_turn(chat).setdefault("reasoning_content", []).extend(part["text"] for part in parts)
+                    _assistant_turn(chat).setdefault("reasoning_content", []).extend(
+                        part.get("text", "") for part in parts
+                    )
             case {"type": "function_call", "name": str(name), "arguments": arguments}:
                 _add_call(chat, item, name, arguments)
             case {"type": "custom_tool_call", "name": str(name), "input": str(text)}:
@@ -158,6 +160,8 @@ def _defined_output(result: Json) -> Json:
             return text_part(str(result.get("status") or ""))
         case str(text):
             return text_part(text)
+        case {"type": "computer_screenshot", "image_url": url}:
+            return url_part(url, is_optional=True)
         case {"type": str(kind)} | [{"type": str(kind)}, *_]:  # Such as a screenshot.
             return placeholder_part(kind)
         case output:
@@ -170,8 +174,13 @@ def _parts(content: Any, where: str, notes_media: bool) -> list[Json]:
         match part:
             case str(text) | {"text": str(text)} | {"refusal": str(text)}:
                 parts.append(text_part(text))
+            case {"type": "input_image"}:
+                parts.append(url_part(part.get("image_url"), notes_media))
             case {"type": str(kind)} if notes_media and not kind.endswith("text"):
                 parts.append(placeholder_part(kind))
             case _:
-                raise invalid("input", f"{where} has a part that is not text, and only text is read. Remove that part.")
+                raise invalid(
+                    "input",
+                    f"{where} has a part that is not text, and only text and images are read. Remove that part.",
+                )
     return parts

@@ -45,6 +45,7 @@ def _work(source: str, name: str, path: str, orders: Orders, report: Callable[[d
     from jaxspec.serving.backend import Backend
     from jaxspec.serving.server import new_server
 
+    engine.compile_first()
     backend = Backend(engine, orders.defaults, name, orders.has_strangers)
     # The front has checked the key and the origin, and only its user can open the socket's folder.
     server = new_server(backend, ServerOptions(**{key: getattr(orders.options, key) for key in _KEPT_OPTIONS}))

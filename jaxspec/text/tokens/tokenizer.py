@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,8 @@ from jaxspec.text.templates.formats import ChatFormat, detect_format
 from jaxspec.text.tokens.folder_tokenizer import read_folder_vocabulary
 from jaxspec.text.tokens.gguf_tokenizer import read_gguf_vocabulary
 from jaxspec.text.tokens.vocabulary import Spelling, Vocabulary, stop_ids
+
+Spell = Callable[[str, Callable[[str], list[int]]], list[int]]
 
 _ENDING_TOKENS = 24
 _UNMERGED = "\x02"  # joins no token with what follows it, so it can take SentencePiece's leading space
@@ -82,8 +84,9 @@ class Tokenizer:
         variables: Mapping[str, Any] | None = None,
         continue_final_message: bool | None = None,
         context: int | None = None,
+        spell: Spell = lambda text, encode: encode(text),
     ) -> tuple[list[int], ChatFormat]:
-        """`encode_chat`'s ids, and the format of the output that follows them."""
+        """`encode_chat`'s ids, and the format of the output that follows them. `spell` puts in the ids of images."""
         require_shallow(variables := dict(variables or {}), "template_variables")
         tools, history = checked_tools(tools), checked_messages(messages)
         # An assistant's text may hold reasoning that the template drops. All other text reaches the prompt.
@@ -94,7 +97,8 @@ class Tokenizer:
         self._require_near(context, backend := self._guard.backend_for(text), text)
         # Gemma cannot do without its BOS, which some GGUFs leave out of the template because llama.cpp adds it.
         is_framed = not self.has_chat_template or self.vocabulary.named_tokens.get("bos_token") == "<bos>"
-        return self._encode(backend, text, add_special_tokens=is_framed), format
+        framing = iter([is_framed])
+        return spell(text, lambda piece: self._encode(backend, piece, next(framing, False))), format
 
     def encode_as_text(self, text: str, context: int | None = None) -> list[int]:
         """Token ids that spell just `text`: a special token's name stays text, and no space is put before it."""
