@@ -92,7 +92,7 @@ def waking(arguments: argparse.Namespace, pairs: int) -> Row:
 
 
 def keystroke(arguments: argparse.Namespace, pairs: int) -> Row:
-    """llama.vim's windows, of 256 lines before and 64 after. ik_llama.cpp's /infill fails on Granite's markers, so it
+    """llama.vim's windows, of 256 lines before and 64 after. ik_llama.cpp's /infill reads no token of Granite, so it
     gets the same prompt in llama.cpp's order through /completion."""
     model, lines = common.model_file(arguments, GRANITE_FILE), Path(shlex.__file__).read_text().splitlines(True)[:300]
     at = next(at for at in range(200, 300) if len(lines[at].strip()) > 2 * PAIRS + 8)

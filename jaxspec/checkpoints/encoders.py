@@ -67,7 +67,7 @@ def encoder_files(model: Checkpoint, mmproj: Any = None, may_fetch: bool = True)
         from jaxspec.checkpoints.hub import encoder_in_repository
 
         found = encoder_in_repository(hub_name, path.name, may_fetch)
-        return found and open_checkpoint(found, vet=None)
+        return open_checkpoint(found, vet=None) if found else None
     name = encoder_beside(path.name, [each.name for each in path.parent.glob("*")])
     return open_checkpoint(path.with_name(name), vet=None) if name else None
 

@@ -267,7 +267,8 @@ def _shared_start(model: OpenedModel, sizer: Sizer, chat: list[Any], request: Re
 def new_prompt(
     model: OpenedModel, ids: Sequence[int], salt: str | bytes = "", images: ImageRows | None = None
 ) -> Prompt:
-    return Prompt.of(ids, digest(model.identity, salt), images and {at: tile.key for at, tile in images.tiles.items()})
+    marks = {at: tile.key for at, tile in images.tiles.items()} if images else {}
+    return Prompt.of(ids, digest(model.identity, salt), marks)
 
 
 def _own_prompt(drafter: Tokenizer, prompt: PromptInput, request: Request) -> Sequence[int] | None:

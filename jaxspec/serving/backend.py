@@ -99,7 +99,7 @@ class Backend:
     @contextlib.contextmanager
     def _request(self, generation: Generation) -> Iterator[Request]:
         """Refusals from within the block name the protocol's fields."""
-        options = self._defaults | generation.options | {"is_local": False}
+        options: dict[str, Any] = self._defaults | generation.options | {"is_local": False}
         if options.get("raw"):  # The default level of reasoning acts through the chat template.
             options["reasoning"] = None
         chat = generation.prompts[0]

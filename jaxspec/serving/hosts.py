@@ -131,7 +131,7 @@ class Leader(Backend):
             raise self.failure
 
     def _take_news(self) -> list[News]:
-        items, is_idle = [], not (self._engine.running or self._engine.waiting)
+        items, is_idle = list[News](), not (self._engine.running or self._engine.waiting)
         with contextlib.suppress(queue.Empty):
             while True:
                 items.append(self._news.get(block=is_idle and not items, timeout=_HEARTBEAT_SECONDS))

@@ -144,7 +144,7 @@ class Attention(Mixer):
         rope, view = self.rope, cache.view or View()
         if rope is None:
             return None
-        if view.places is None:
+        if view.places is None or view.start is None:
             start = rows.start if view.shifts is None else rows.start + view.shifts[rows.slot]
             return self.ops.rope_table(
                 rows if view.shifts is None else Rows.of(rows.slot, start, rows.count, rows.width), rope

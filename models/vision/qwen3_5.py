@@ -45,11 +45,11 @@ class Qwen3_5Encoder(Encoder):
         """The table is stretched over the image, corner to corner."""
         side = self.config.image_size // self.config.patch_size
         exact = places * (side - 1) / jnp.maximum(places.max(axis=0), 1)
-        low, total = exact.astype(jnp.int32), 0.0
+        low, total = exact.astype(jnp.int32), jnp.zeros(())
         for corner in jnp.array([(0, 0), (0, 1), (1, 0), (1, 1)]):
             weight = jnp.prod(1 - jnp.abs(exact - low - corner), axis=1, keepdims=True)
             total += weight * super().positions(jnp.minimum(low + corner, side - 1), rows)
-        return jnp.asarray(total)
+        return total
 
     def cos_sin(self, places: Places) -> Array:
         return axial_table(places, self.config.heads.size, 10000)

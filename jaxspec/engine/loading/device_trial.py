@@ -77,7 +77,7 @@ def _probes(target: Target, format: CacheFormat) -> list[tuple[str, Probe]]:
         elif isinstance(heads, DeltaHeads):
             found.append(("recurrence", probes.recurrence, heads))
     found.append(("sampler", probes.sampler, target.vocabulary_size))
-    return [(kernel, functools.partial(*call)) for kernel, *call in dict.fromkeys(found)]
+    return [(kernel, functools.partial(probe, *sizes)) for kernel, probe, *sizes in dict.fromkeys(found)]
 
 
 def _verdict(judge: Callable[..., None], probe: functools.partial, ops: PortableOps, device: jax.Device) -> str | None:

@@ -111,4 +111,6 @@ class Vision:
     @functools.cached_property
     def _run(self) -> Callable[..., jax.Array]:
         weights, with_weights = flatten(self._prepared.read())
-        return functools.partial(jax.jit(lambda held, *inputs: with_weights(held)(*inputs, self._cache_type)), weights)
+        return functools.partial(
+            jax.jit(lambda held, *inputs: with_weights(held)(*inputs, cache_type=self._cache_type)), weights
+        )

@@ -144,7 +144,7 @@ def stepped(logits: Array, rows: Rows, history: Array, settings: SamplerSettings
     """After each slot's steps. The draw divides by the temperature, so here it only sets the scale."""
     words = settings[jnp.repeat(rows.slot, rows.width), :BREAKERS_START].T[:, :, None]
     top_p, min_p, typical_p, xtc_probability, xtc_threshold, dry_multiplier, dry_base = _floats(words[14:21])
-    coin = _random_bits(*words[5:8], rows.positions.reshape(-1, 1), jnp.int32(_COIN_TOKEN)) * 2.0**-31
+    coin = _random_bits(words[5], words[6], words[7], rows.positions.reshape(-1, 1), jnp.int32(_COIN_TOKEN)) * 2.0**-31
 
     def run_step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         steps, logits, scale = carry

@@ -91,7 +91,7 @@ class Prediction(Body):
 class StructuredOutputs(Body, extra="forbid"):
     """vLLM's."""
 
-    given: Json | None = Field(None, alias="json")
+    given: Json | None = Field(default=None, alias="json")
     grammar: str | None = None
     regex: str | None = None
     choice: ListOf[str] | None = None
