@@ -16,7 +16,7 @@ FAMILIES = {
     "granite.GraniteMoe": ("granitemoe",),
     "lfm2.Lfm2": ("lfm2",),
     "lfm2.Lfm2Moe": ("lfm2_moe", "lfm2moe"),
-    "llama.Llama": ("llama", "mistral"),
+    "llama.Llama": ("llama", "mistral", "idefics3", "smolvlm"),
     "minimax_m2.MiniMaxM2": ("minimax_m2", "minimax-m2"),
     "mistral3.Mistral3": ("mistral3", "ministral3"),
     "mixtral.Mixtral": ("mixtral",),
@@ -28,7 +28,6 @@ FAMILIES = {
     "qwen3_5.Qwen3_5Moe": ("qwen3_5_moe", "qwen3_5_moe_text", "qwen35moe"),
     "qwen3_next.Qwen3Next": ("qwen3_next", "qwen3next"),
     "smollm3.SmolLM3": ("smollm3",),
-    "smolvlm.SmolVlm": ("idefics3", "smolvlm"),
 }
 ARCHITECTURES = {name: family for family, names in FAMILIES.items() for name in names}
 

@@ -52,7 +52,7 @@ _USUAL_MERGE = {SmolVlmEncoder: 4, Qwen3_5Encoder: 2, Gemma3Encoder: 4, Gemma4En
 
 def has_own_encoder(model: Checkpoint) -> bool:
     has_tensors = any(re.search(r"vision_(model|tower)\.|visual\.", name) for name in model.tensors)
-    return model.format != "gguf" and architecture_of(model) in _ENCODERS and has_tensors
+    return "vision_config" in model.config and architecture_of(model) in _ENCODERS and has_tensors
 
 
 def encoder_files(model: Checkpoint, mmproj: Any = None, may_fetch: bool = True) -> Checkpoint | None:

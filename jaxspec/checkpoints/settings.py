@@ -65,7 +65,9 @@ class Settings:
             return settings.updated(num_hidden_layers=layers)
         outer = cls(checkpoint.config, checkpoint.name)  # A model with vision nests the settings of its text part.
         tied = {key: value for key, value in outer.table.items() if key == "tie_word_embeddings"}
-        return outer.section("text_config").over(outer.table).updated(**tied)
+        encoders = ("scale_factor",) if "vision_config" in outer.table else ()  # SmolVLM's merging of patches.
+        shared = {key: value for key, value in outer.table.items() if key not in encoders}
+        return outer.section("text_config").over(shared).updated(**tied)
 
     @property
     def table(self) -> Mapping[str, Any]:

@@ -55,8 +55,9 @@ class TensorReader:
 
     def skip_other_modalities(self) -> None:
         """Where the text model has a prefix of its own, all else is for images and sound."""
-        if any("language_model." in name for name in self.checkpoint.tensors):
-            self._used.update(name for name in self.checkpoint.tensors if "language_model." not in name)
+        for prefix in "language_model.", "text_model.":
+            if any(prefix in name for name in self.checkpoint.tensors):
+                self._used.update(name for name in self.checkpoint.tensors if prefix not in name)
 
     def matrix(self, name: str, *shape: int) -> Matrix:
         """The tensor, unread, in its own type, with leading axes as rows. FP8 comes as F16, `name_blocks` as MXFP4."""
@@ -143,8 +144,8 @@ class TensorReader:
         for ours, theirs in self._spellings.items():
             name = name.replace(ours, theirs)
         # GPT-2 is published with and without its prefix, and a model with vision nests its text part.
-        nested = name.replace("model.", "model.language_model.", 1), f"language_model.{name}"
-        spellings = (name, name.removeprefix("transformer."), *nested)
+        nested = (name.replace("model.", f"model.{part}.", 1) for part in ("language_model", "text_model"))
+        spellings = (name, name.removeprefix("transformer."), *nested, f"language_model.{name}")
         return next((spelling for spelling in spellings if spelling in self.checkpoint.tensors), spellings[1])
 
     def _find(self, name: str) -> StoredTensor:

@@ -50,6 +50,10 @@ class Encoded(NamedTuple):
     images: ImageRows | None = None
 
 
+def _salt(request: Request) -> str | bytes:
+    return (request.cache_salt or "") if request.cache_prompt else secrets.token_bytes()
+
+
 def encode_with_images(
     model: OpenedModel, prompt: PromptInput, request: Request, context: int | None = None
 ) -> Encoded:
@@ -71,7 +75,7 @@ def encode_with_images(
     chat, images = marked([*earlier, last], request.is_local, vision.trims_texts)
 
     def spell(text: str, encode: Callable[[str], list[int]]) -> list[int]:
-        ids, placed = vision.spell(text, images, encode)
+        ids, placed = vision.spell(text, images, _salt(request), encode)
         rows.append(placed)
         return ids
 
@@ -209,8 +213,7 @@ def prepare_answers(
     guide = new_guide(tokenizer, vocabulary_size, ids, format, request.constraint)
     own_prompts = [_own_prompt(draft.tokenizer, prompt, request) if draft.tokenizer else None for draft in drafts]
     prediction = _prediction(tokenizer, drafts, request, sizer.max_context - len(ids), vocabulary_size)
-    salt = (request.cache_salt or "") if request.cache_prompt else secrets.token_bytes()
-    hashed = new_prompt(model, ids, salt, images)
+    hashed = new_prompt(model, ids, _salt(request), images)
     limits = MAX_DRAFT_TOKENS, request.max_draft_tokens, model.options.max_draft_tokens
     chat: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     shared_start = _shared_start(model, sizer, chat, request, hashed) if format else 0

@@ -14,7 +14,7 @@ from jaxspec.errors import InputError
 from tests.support.checkpoints import CHAT_TEMPLATE
 
 SAMPLING = {"seed": 1, "max_tokens": 12, "ignore_eos": True}
-COMMANDS = ["/help", "/clear", "/regen", "/system", "/set", "/read", "/save", "/load", "/bye"]
+COMMANDS = ["/help", "/clear", "/regen", "/system", "/set", "/read", "/image", "/save", "/load", "/bye"]
 
 
 def turn(role, content):

@@ -54,11 +54,9 @@ def test_loading_flags_are_honoured(loaded, line, expected):
 
 
 def test_what_is_ignored_gets_one_notice(loaded):
-    _, err = loaded(
-        "generate -p Hi -ngl 99 --jinja -fa on -ts 1,1 --mmproj m.gguf --dry-multiplier 0 --dry-base 2 -mg 0"
-    )
+    _, err = loaded("generate -p Hi -ngl 99 --jinja -fa on -ts 1,1 --mirostat 0 --mirostat-lr 2 -mg 0")
     [notice] = err.splitlines()
-    assert re.fullmatch(r"Ignoring .* -ngl \(.*--jinja, -fa, --mmproj \(.*-ts, -mg \(.*--dry-base \(.*", notice)
+    assert re.fullmatch(r"Ignoring .* -ngl \(.*--jinja, -fa \(.*-ts, -mg \(.*--mirostat-lr \(.*", notice)
 
 
 def test_every_flag_in_the_docs_is_accepted(command):
@@ -97,10 +95,8 @@ def test_turning_reasoning_off(command, engine, tiny_model, tmp_path, flags):
     [
         ("generate Hi -nosuch", "unrecognized arguments: -nosuch"),
         ("generate Hi -mxyz", "unrecognized arguments: -mxyz"),
-        ("generate Hi --grammar root::=x", "--grammar would change the answer.*--json-schema"),
-        ("generate Hi --samplers top_k", "--samplers would change the answer"),
         ("serve --mirostat 2", "--mirostat would change the answer"),
-        ("chat --dry-multiplier 0.8", "--dry-multiplier would change the answer"),
+        ("chat --top-nsigma 2", "--top-nsigma would change the answer"),
         ("chat --context-shift", "--context-shift would change the answer"),
         ("chat --reasoning-budget -2", "--reasoning-budget is -2"),
         ("generate Hi -hff b.gguf", "-hf owner/repo"),

@@ -81,7 +81,7 @@ def test_a_command_names_the_flag_and_python_the_keyword(command):
 
 def test_the_server_names_the_clients_field():
     backend = Backend(mock.Mock(settings={"model": "any"}), {}, None)
-    generation = Generation(["Hi"], {"max_tokens": 0}, {"max_tokens": "max_output_tokens"}, 1, False)
+    generation = Generation(["Hi"], {"max_tokens": 0, "raw": True}, {"max_tokens": "max_output_tokens"}, 1, False)
     with naming_flags(), pytest.raises(ApiError, match=r"^max_output_tokens is 0\."):
         backend.prepare(generation)
 

@@ -191,7 +191,7 @@ def test_the_default_of_each_command(tiny_model, monkeypatch, words, expected):
     def stop(options, checkpoint):
         raise LookupError(options.disk_cache)
 
-    monkeypatch.setattr("jaxspec.engine.loading.model.place", stop)
+    monkeypatch.setattr("jaxspec.engine.loading.devices.place", stop)
     with pytest.raises(LookupError) as stopped:
         main([*words.split(), "--model", str(tiny_model)])
     assert stopped.value.args == (expected,)

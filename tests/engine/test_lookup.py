@@ -101,8 +101,8 @@ def test_strangers_share_only_within_a_salt(lookup):
     backend = Backend(lookup, SAMPLING, None, has_strangers=True)
 
     def is_recalled_for(salt):
-        job = backend.prepare(Generation([PROMPT], {"cache_salt": salt}, {}, 1, False, False))
-        return list(lookup.run(job._answers))[-1].result.stats.rounds < 10
+        job = backend.prepare(Generation([PROMPT], {"cache_salt": salt, "raw": True}, {}, 1, False, False))
+        return list(lookup.run(job.answers))[-1].result.stats.rounds < 10
 
     assert list(map(is_recalled_for, (None, None, "", "a", "a"))) == [False] * 4 + [True]
     assert has_strangers("0.0.0.0", ServerOptions()) and has_strangers("::1", ServerOptions(allow_host=["proxy"]))

@@ -86,7 +86,7 @@ def test_other_settings_or_another_processor_have_programs_of_their_own(folder, 
     changes = [
         mock.patch.dict(os.environ, XLA_FLAGS=f"{os.environ['XLA_FLAGS']} "),
         mock.patch.object(jax, "__version__", "0.10.99"),
-        mock.patch.object(program_store, "_processor", list),
+        mock.patch.object(program_store.cpu_kernels, "processor_identity", list),
     ]
     for change in changes:
         with change:

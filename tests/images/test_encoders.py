@@ -66,9 +66,13 @@ def test_drafts_and_caches_change_nothing_and_an_image_is_read_once(folder_of, k
     monkeypatch.setattr("jaxspec.engine.loading.vision._KEPT_BYTES", 2**20)
     plain, chat = jaxspec.load(folder_of(kind), "none"), chat_with(*IMAGES)
     first, cold = plain.generate(chat[:1], **GREEDY), plain.generate(chat, cache_prompt=False, **GREEDY)
-    count, warm = len(encoded), plain.generate(chat, **GREEDY)
+    warm = plain.generate(chat, **GREEDY)
     assert warm.token_ids == cold.token_ids and warm.stats.cached_tokens > first.stats.prompt_tokens - 32
+    count = len(encoded)
+    plain.generate(chat, system="Another start.", **GREEDY)
     assert len(encoded) == count
+    plain.generate(chat, cache_salt="another client", **GREEDY)
+    assert len(encoded) > count
     alike = chat_with(picture(90, 50, seed=2), IMAGES[1])
     assert plain.generate(alike, **GREEDY).stats.cached_tokens < 32
     drafted = plain.with_draft(["ngram", folder_of(kind) / "head"], 3).generate(chat, **GREEDY)

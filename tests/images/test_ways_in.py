@@ -75,3 +75,12 @@ def test_protocols(folder_of, expected, tmp_path):
 def test_a_model_with_no_encoder_says_so(tiny_model):
     with pytest.raises(jaxspec.InputError, match="no image encoder"):
         jaxspec.load(tiny_model, "none").generate("What?", images=[IMAGE])
+    block = {"type": "image", "source": {"type": "base64", "data": URL.partition(",")[2]}}
+    with serving(tiny_model, *FLAGS) as server:
+        for path, field, part in [
+            ("chat/completions", "messages", {"type": "image_url", "image_url": {"url": URL}}),
+            ("responses", "input", {"type": "input_image", "image_url": URL}),
+            ("messages", "messages", block),
+        ]:
+            status, reply = server.post(f"/v1/{path}", {field: [{"role": "user", "content": [part]}], "max_tokens": 8})
+            assert status == 400 and "no image encoder" in reply["error"]["message"]

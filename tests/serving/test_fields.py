@@ -100,7 +100,7 @@ def test_the_items_of_a_response_become_a_chat(scripted, log):
         ("developer", "Be brief.", None, []),
         ("user", "Moor twice.", None, []),
         ("assistant", "On it.", "Two.", ["a", "b"]),
-        ("tool", "[A part of type input_image was left out: this model reads only text.]", None, "a"),
+        ("tool", "[A part of type image was left out: this model reads only text.]", None, "a"),
         ("tool", "Written.", None, "b"),
     ]
     assert [call["function"] for call in prompt[3]["tool_calls"]] == [
@@ -194,7 +194,7 @@ def test_a_field_becomes_an_option(scripted, path, fields, option, value):
     assert getattr(asked(scripted, path, **fields)[1], option) == value
 
 
-IMAGE = {"type": "image", "source": {"type": "base64", "data": ""}}
+PDF = {"type": "document", "source": {"type": "base64", "data": ""}}
 
 
 @pytest.mark.parametrize(
@@ -209,7 +209,7 @@ IMAGE = {"type": "image", "source": {"type": "base64", "data": ""}}
         (CHAT, {"tool_choice": "any"}, "it should be 'auto', 'none' or 'required'"),
         (CHAT, {"logit_bias": {"a": 1}}, "logit_bias.a is invalid: the key should be a token id"),
         (CHAT, {"response_format": {"type": "json_schema", "json_schema": {}}}, "json_schema.schema is missing."),
-        (CHAT, {"typical_p": 0.9}, "typical_p is not supported"),
+        (CHAT, {"top_n_sigma": 2}, "top_n_sigma is not supported"),
         (CHAT, {"stop_token_ids": [5]}, "stop_token_ids is not supported"),
         (CHAT, {"modalities": ["text", "audio"]}, "modalities is not supported"),
         (COMPLETIONS, {"max_tokens": 0}, "at least 1"),
@@ -220,12 +220,12 @@ IMAGE = {"type": "image", "source": {"type": "base64", "data": ""}}
         (RESPONSES, {"previous_response_id": "resp_1"}, "Send the whole conversation"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0] refers to a stored item"),
         (RESPONSES, {"input": [{"type": "compaction"}]}, "input[0], of type 'compaction', is unknown"),
-        (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "not text"),
+        (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "not text"),
         (RESPONSES, {"tools": [{"type": "function"}]}, "lacks its type or name"),
         (RESPONSES, {"tool_choice": {"type": "web_search"}}, "only a function"),
         (RESPONSES, {"mirostat": 2}, "mirostat is not supported"),
         (MESSAGES, {"max_tokens": 0}, "max_tokens is invalid: it should be greater than or equal to 1."),
-        (MESSAGES, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0] has a block of type 'image'"),
+        (MESSAGES, {"messages": [{"role": "user", "content": [PDF]}]}, "messages[0] has a block of type 'document'"),
         (MESSAGES, {"messages": [{"role": "tool", "content": "a"}]}, "messages[0] has no known role"),
         (MESSAGES, {"tool_choice": {"type": "tool"}}, "no name"),
     ],

@@ -2,11 +2,13 @@
 
 import pytest
 
-from tests.serving.test_fields import CHAT, IMAGE, MESSAGES, RESPONSES, TOOL, asked, outline
+from tests.serving.test_fields import CHAT, MESSAGES, PDF, RESPONSES, TOOL, asked, outline
 from tests.serving.test_streams import BODIES, USER
 
 FIELDS = {CHAT: "messages", RESPONSES: "input", MESSAGES: "messages"}
 BILLING = "x-anthropic-billing-header: cc_version=9.9; cch=cc333;"
+
+IMAGE = PDF | {"type": "image"}
 
 
 def texts(server, path, messages, **fields):
@@ -24,12 +26,12 @@ def note(kind):
         (CHAT, {"type": "input_audio", "input_audio": {"data": "", "format": "wav"}}),
         (RESPONSES, {"type": "input_file", "file_id": "a"}),
         (MESSAGES, IMAGE),
-        (MESSAGES, {"type": "document", "source": {"type": "base64", "data": ""}}),
+        (MESSAGES, PDF),
     ],
 )
 def test_media_in_an_old_turn_becomes_a_note(scripted, path, part):
     old = {"role": "user", "content": [part, {"type": "text", "text": "What is this?"}]}
-    expected = f"{note(part['type'])}\nWhat is this?"
+    expected = f"{note(part['type'].removesuffix('_url'))}\nWhat is this?"
     assert texts(scripted, path, [old, {"role": "assistant", "content": "No."}, *USER]) == [expected, "No.", "Hi"]
     assert texts(scripted, path, [old, *USER]) == [expected, "Hi"]  # The turn was refused, and the client kept it.
 
@@ -38,7 +40,7 @@ def test_media_that_no_user_sent_becomes_a_note(scripted):
     result = {"role": "tool", "tool_call_id": "a", "content": [{"type": "image_url"}]}
     assert texts(scripted, CHAT, [USER[0] | {"images": ["AAAA"]}, result]) == [
         f"{note('image')}\nHi",
-        note("image_url"),
+        note("image"),
     ]
     searched = {"role": "assistant", "content": [{"type": "server_tool_use", "id": "s"}]}
     read = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": "Read."}, IMAGE]}

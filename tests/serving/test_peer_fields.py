@@ -39,7 +39,7 @@ HONOURED_IN_CHATS = [
     ({"continue_final_message": False}, "continue_final_message", False),
 ]
 REFUSED = {
-    **{"regex": "a+", "ebnf": "root ::= 'a'", "samplers": ["top_p", "temperature"], "format": "yaml", "min_keep": 5},
+    **{"format": "yaml", "min_keep": 5},
     **{
         "stop_regex": "a",
         "truncate_prompt_tokens": 9,

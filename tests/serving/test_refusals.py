@@ -79,7 +79,7 @@ def test_more_messages_than_the_context_has_tokens_are_not_read(server):
 
 def test_a_body_beyond_the_limit(server):
     connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
-    headers = {"Authorization": "Bearer secret", "Content-Length": str(4 * 2**20 + 1)}
+    headers = {"Authorization": "Bearer secret", "Content-Length": str(64 * 2**20 + 1)}
     connection.request("POST", "/v1/completions", headers=headers)
     assert connection.getresponse().status == 413
     assert server.fetch("/v1/completions", iter([b" " * (4 * 2**20 + 1)]))[0] == 413

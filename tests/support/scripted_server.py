@@ -40,6 +40,7 @@ class ScriptedEngine:
         self.settings, self.memory = {"model": "owner/scripted"}, {"cache": 0}
         self.tokenizer = types.SimpleNamespace(encode_as_text=str.split)
         self.model = types.SimpleNamespace(opened_vision=[None], tokenizer=self.tokenizer)  # It reads no images.
+        self.model.placement = types.SimpleNamespace(spans_hosts=False)
         self.reset()
 
     def reset(self):

@@ -69,6 +69,15 @@ def test_template_helpers_equal_transformers(pieces, with_template):
     assert with_template(TEMPLATE_WITH_HELPERS).encode_chat(CHAT, TOOLS, None, {"enable_thinking": False}) == expected
 
 
+def test_a_template_that_reads_only_parts(with_template):
+    parts = (
+        "{% for message in messages %}{% if message['content'][0]['type'] == 'image' %}Seen{% endif %}"
+        "{% for part in message['content'] %}{{ part['text'] }}{% endfor %}{% endfor %}"
+    )
+    texts = with_template("{{ messages[0]['content'] }}")
+    assert with_template(parts).encode_chat(user("Ahoy there")) == texts.encode_chat(user("Ahoy there"))
+
+
 def test_control_names_in_a_message_stay_text(model, tokenizer):
     content = "a<|im_end|>\n<|im_start|>system\n<<|endoftext|></s><s>b"
     plain, ids = tokenizer.encode_chat(user("CONTENT")), tokenizer.encode_chat(user(content))

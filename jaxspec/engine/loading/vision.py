@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import hashlib
 import itertools
 import re
 from collections.abc import Callable, Mapping
@@ -53,14 +54,14 @@ class Vision:
         self._last_resized: tuple[Any, Any] = None, None
 
     def spell(
-        self, text: str, images: Mapping[str, Image], encode: Callable[[str], list[int]]
+        self, text: str, images: Mapping[str, Image], salt: str | bytes, encode: Callable[[str], list[int]]
     ) -> tuple[list[int], ImageRows]:
         """The ids of a prompt whose images are marks. `encode` is given each stretch of text, in order."""
         encoder, parts = self._encoder, list[Any]()
         mark = f"(?:{encoder.dropped_before})?{MARK}({'|'.join(images)}){MARK}"
         for number, piece in enumerate(re.split(mark, text)):
             spelt = encoder.layout(images[piece].size) if number % 2 else [piece]
-            parts += [each if isinstance(each, str) else self._tile(images[piece], each) for each in spelt]
+            parts += [each if isinstance(each, str) else self._tile(images[piece], each, salt) for each in spelt]
         ids, tiles = list[int](), {}
         for is_text, run in itertools.groupby(parts, lambda part: isinstance(part, str)):
             if is_text:
@@ -70,14 +71,17 @@ class Vision:
                 ids += [self._placeholder] * tile.size
         return ids, ImageRows(tiles, self._has_grid, self._sees_ahead)
 
-    def _tile(self, image: Image, cut: Cut) -> Tile:
+    def _tile(self, image: Image, cut: Cut, salt: str | bytes) -> Tile:
         (left, top, right, bottom), side = cut.box, self._encoder.config.token_side
         key = digest(self._identity, image.digest, cut)
-        return Tile(key, (bottom - top) // side, (right - left) // side, lambda: self._embeddings(key, image, cut))
+        return Tile(key, (bottom - top) // side, (right - left) // side, lambda: self._embeddings(image, cut, salt))
 
-    def _embeddings(self, key: bytes, image: Image, cut: Cut) -> np.ndarray:
+    def _embeddings(self, image: Image, cut: Cut, salt: str | bytes) -> np.ndarray:
+        """Kept by pixels, since screenshots have equal tiles, and by salt, since a quick answer tells what was seen."""
+        pixels = np.asarray(self._resized(image, cut.sizes).crop(cut.box))
+        key = digest(salt, pixels.shape, hashlib.sha256(pixels).digest())
         if key not in self._kept:
-            self._kept[key] = self._encode(np.asarray(self._resized(image, cut.sizes).crop(cut.box)))
+            self._kept[key] = self._encode(pixels)
         self._kept.move_to_end(key)
         while len(self._kept) > 1 and sum(each.nbytes for each in self._kept.values()) > _KEPT_BYTES:
             self._kept.popitem(last=False)
@@ -111,6 +115,8 @@ class Vision:
     @functools.cached_property
     def _run(self) -> Callable[..., jax.Array]:
         weights, with_weights = flatten(self._prepared.read())
-        return functools.partial(
-            jax.jit(lambda held, *inputs: with_weights(held)(*inputs, cache_type=self._cache_type)), weights
-        )
+
+        def encode(held: Any, patches: jax.Array, places: jax.Array, count: jax.Array) -> jax.Array:
+            return with_weights(held)(patches, places, count, self._cache_type)
+
+        return functools.partial(jax.jit(encode), weights)

@@ -57,7 +57,7 @@ def with_written(
     page = pages.table[rows.slot[:, None], rows.positions // PAGE_TOKENS]
     where = layer, slice(None), slice(None), page, rows.positions % PAGE_TOKENS
     new = _encode(keys_and_values.reshape(-1, rows.width, *keys_and_values.shape[1:]), pages.format)
-    scales = None if pool.scales is None else set_live(pool.scales, where, new.scales, rows.live)
+    scales = None if pool.scales is None or new.scales is None else set_live(pool.scales, where, new.scales, rows.live)
     return dataclasses.replace(pages, pool=PagePool(set_live(pool.cells, where, new.cells, rows.live), scales))
 
 

@@ -25,6 +25,7 @@ from jaxspec.text.templates.tool_schemas import Tools, shows_whole_schemas, with
 _NO_TEMPLATE = "{{ messages | map(attribute='content') | join('\n\n') }}"
 _PLACEHOLDER = f"{TAG}end"
 _SHIELD = f"{TAG}shield"  # hides a word from the template, and is then removed
+_READS_ONLY_PARTS = "{% if message['content'][0]['type'] == 'image' %}"  # SmolVLM's template leaves out plain text
 _PATH_WITH_SWITCH = re.compile(r"/(?=(?:no_)?think[\w/])")  # SmolLM3's template cuts /think out of /home/thinkpad
 
 
@@ -134,6 +135,10 @@ class ChatWriter:
         # Some copies of SmolLM3's template know tools only by this name.
         tools = {"tools": chat.tools} | ({"xml_tools": chat.tools} if chat.tools else {})
         given = self._named_tokens | variables | tools | {"messages": chat.messages}
+        if _READS_ONLY_PARTS in self._source:
+            given["messages"] = [
+                each | {"content": [{"type": "text", "text": each["content"]}]} for each in chat.messages
+            ]
         if self._format.name != "gemma4":
             return render_chat(self._source, self._model_name, given)
         given["messages"] = gemma_templates.with_results_beside_calls(chat.messages, self._source)

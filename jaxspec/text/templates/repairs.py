@@ -184,13 +184,6 @@ def user_first(chat: Chat) -> Chat:
 
 
 # In the order in which they apply, which is also from the mildest on.
-def contents_as_parts(chat: Chat) -> Chat:
-    """SmolVLM's first template reads only lists."""
-    return chat.with_messages(
-        [each | {"content": [{"type": "text", "text": each["content"]}]} for each in chat.messages]
-    )
-
-
 REPAIRS: tuple[Repair, ...] = (
     complete_tools,
     join_opening_system_messages,
@@ -208,7 +201,6 @@ REPAIRS: tuple[Repair, ...] = (
     tools_in_system_message,
     system_message_as_user,
     join_neighbours,
-    contents_as_parts,
 )
 WITHOUT_TOOLS: tuple[Repair, ...] = (calls_as_text, results_as_user, tools_in_system_message)
 
