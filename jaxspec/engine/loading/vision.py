@@ -79,7 +79,7 @@ class Vision:
     def _embeddings(self, image: Image, cut: Cut, salt: str | bytes) -> np.ndarray:
         """Kept by pixels, since screenshots have equal tiles, and by salt, since a quick answer tells what was seen."""
         pixels = np.asarray(self._resized(image, cut.sizes).crop(cut.box))
-        key = digest(salt, pixels.shape, hashlib.sha256(pixels).digest())
+        key = digest(salt, pixels.shape, hashlib.sha256(pixels.tobytes()).digest())
         if key not in self._kept:
             self._kept[key] = self._encode(pixels)
         self._kept.move_to_end(key)
