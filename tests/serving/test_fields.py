@@ -100,7 +100,7 @@ def test_the_items_of_a_response_become_a_chat(scripted, log):
         ("developer", "Be brief.", None, []),
         ("user", "Moor twice.", None, []),
         ("assistant", "On it.", "Two.", ["a", "b"]),
-        ("tool", "[A part of type image was left out: this model reads only text.]", None, "a"),
+        ("tool", "[A part of type image was left out: this model cannot read it.]", None, "a"),
         ("tool", "Written.", None, "b"),
     ]
     assert [call["function"] for call in prompt[3]["tool_calls"]] == [

@@ -16,7 +16,7 @@ def texts(server, path, messages, **fields):
 
 
 def note(kind):
-    return f"[A part of type {kind} was left out: this model reads only text.]"
+    return f"[A part of type {kind} was left out: this model cannot read it.]"
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def with_notes(chat: list[Json], reads_images: bool) -> list[Json]:
 
 def placeholder_part(kind: str) -> Json:
     notice_once(f"A chat had a part of type {kind!a:.50}. The model is told that it was left out.")
-    return text_part(f"[A part of type {kind:.50} was left out: this model reads only text.]")
+    return text_part(f"[A part of type {kind:.50} was left out: this model cannot read it.]")
 
 
 def without_billing_line(chat: list[Json]) -> list[Json]:
