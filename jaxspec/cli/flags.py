@@ -231,6 +231,8 @@ def request_of(arguments: argparse.Namespace) -> Request:
         settled["images"] = list(map(data_url, arguments.image))
     if getattr(arguments, "grammar", None) and "::=" not in arguments.grammar:
         settled["grammar"] = file_text(arguments.grammar)
+        if not settled["grammar"]:  # To the engine, as in llama.cpp's requests, that means no grammar.
+            raise InputError(f"{arguments.grammar} is empty. Write a grammar in it, with a rule named root.")
     if getattr(arguments, "json_schema", None) is not None:
         from jaxspec.text.grammars.constraint import Constraint
 

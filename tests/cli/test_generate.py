@@ -84,6 +84,15 @@ def test_a_schema_that_was_pasted_with_its_fence(command, tiny_model, tmp_path):
     assert command("generate", "Hi", "-m", tiny_model, "--draft", "none", "--json-schema", schema).out == '"£20"\n'
 
 
+def test_a_grammar_file_is_followed_and_an_empty_one_is_refused(command, tiny_model, tmp_path):
+    (grammar := tmp_path / "price.gbnf").write_text('root ::= "£20"\r\n', encoding="utf-16")
+    flags = "Hi", "-m", tiny_model, "--draft", "none", "--grammar-file", grammar
+    assert command("generate", *flags).out == "£20\n"
+    grammar.write_text("")
+    refused = command("generate", *flags)
+    assert refused.status == 2 and "price.gbnf is empty" in refused.err
+
+
 def test_show_drafts_colours_the_accepted_tokens_and_changes_no_text(generate, engine, tiny_model):
     flags = "Hello", "--draft", tiny_model, "--draft-precision", "exact", "--draft-tokens", 3
     out = generate(*flags, "--show-drafts").out
