@@ -58,7 +58,7 @@ def read_records(folder: Path) -> list[Results]:
 def caption(record: Results, rows: Rows) -> str:
     """The processor, the commit and the settings of these rows."""
     settings: dict[str, dict[str, None]] = {}
-    for name, value in (pair for row in rows.values() for pair in row["settings"].items()):
+    for name, value in (pair for row in rows.values() for pair in row.get("settings", {}).items()):
         settings.setdefault(name, {})[str(value)] = None
     listed = listing({name: " or ".join(values) for name, values in settings.items()})
     return f"{record['processor']}, commit {record['commit']}" + (f" ({listed})" if listed else "")

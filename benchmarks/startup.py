@@ -18,7 +18,6 @@ from jaxspec import cpu_kernels
 from jaxspec.checkpoints import open_checkpoint
 from jaxspec.engine.loading.draft_choice import GENERAL_DRAFTER
 from jaxspec.measuring.comparison import alternating_order
-from jaxspec.measuring.tables import MISSING
 
 PAIRS = 7
 PROMPT = "Hi"
@@ -55,7 +54,7 @@ def measure_file(path: Path, home: str, threads: int | None, pairs: int) -> Row:
         for name in order:
             times[name].append(first_byte(commands[name], home)[0])
     screening = {" ".join(setting): seconds for setting, (seconds, _) in screened.items()}
-    return {"file": path.stem, "prompt_tokens": tokens, "cold_s": cold, **times, "screening": screening, "settings": {}}
+    return {"file": path.stem, "prompt_tokens": tokens, "cold_s": cold, **times, "screening": screening}
 
 
 def first_byte(arguments: list[str], home: str) -> tuple[float, bytes]:
@@ -75,8 +74,8 @@ def first_byte(arguments: list[str], home: str) -> tuple[float, bytes]:
 def tables(rows: Rows) -> str:
     def line(name: str, row: Row) -> list[str]:
         warm, cells = row["warm_s"], [name, f"{row['cold_s']:.1f}", f"{median(row['warm_s']):.1f}"]
-        for peer in map(row.get, ("llama_cpp_default_s", "llama_cpp_s")):
-            cells += [f"{median(peer):.1f}", paired_cell(warm, peer)] if peer else [MISSING] * 2
+        for peer in (row["llama_cpp_default_s"], row["llama_cpp_s"]):
+            cells += [f"{median(peer):.1f}", paired_cell(warm, peer)]
         return [*cells, paired_cell(warm, row["import_s"])]
 
     header = ["File", "Cold, s", "Warm, s", "llama.cpp, s", "Warm, over that", "At its best, s", "Warm, over that"]

@@ -9,8 +9,6 @@ from benchmarks.records import ROOT, all_rows, caption, open_record, read_record
 from jaxspec.measuring.results import results_json
 
 RECORDS = read_records(ROOT / "benchmarks/results")
-# These have no raw times, or none that today's programs draw.
-UNDRAWN = r"(?ms)^#+ (Where drafting gains least|Lookup a|What a head costs).*?(?=^#|\Z)"
 
 
 def figures_by_row(text):
@@ -26,11 +24,17 @@ def is_within(shown, drawn):
 
 @pytest.mark.parametrize("page", ["docs/performance.md", "benchmarks/README.md"])
 def test_each_row_of_a_page_is_part_of_one_that_the_records_give(page):
-    sections = [pair for record in RECORDS for pair in record["sections"].items() if pair[0] in SECTIONS]
+    sections = [pair for record in RECORDS for pair in record["sections"].items()]
     drawn = [row for name, rows in sections for row in figures_by_row(SECTIONS[name].tables(rows))]
-    shown = figures_by_row(re.sub(UNDRAWN, "", (ROOT / page).read_text(encoding="utf-8")))
+    shown = figures_by_row((ROOT / page).read_text(encoding="utf-8"))
     assert len(shown) > 20
     assert [row for row in shown if not any(is_within(row, each) for each in drawn)] == []
+
+
+def test_every_stored_section_has_a_caption():
+    for record in RECORDS:
+        for rows in record["sections"].values():
+            assert caption(record, rows).startswith(f"{record['processor']}, commit {record['commit']}")
 
 
 def test_a_record_has_the_rows_of_one_processor():
