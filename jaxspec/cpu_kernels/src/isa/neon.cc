@@ -76,8 +76,9 @@ JAXSPEC_INLINE void dot_zipped(const Weights& weights, const ActivationBlock* x,
         const int8x16_t words = (int8x16_t)weights(i + at % 2, at / 2);
         half = is_odd ? vdotq_s32(half, words, both) : vmmlaq_s32(half, both, words);
       }
-      if (kRows > 1 && r + 2 >= kRows) in_order(halves[r / 2][kTiles - 1][1]);
     }
+    JAXSPEC_UNROLL
+    for (int at = 0; kRows > 1 && at < (kRows + 1) / 2 * 2 * kTiles; ++at) in_order(halves[at / 2 / kTiles][at / 2 % kTiles][at % 2]);
   }
   JAXSPEC_UNROLL
   for (int at = 0; at < kRows * kTiles; ++at) {
