@@ -84,7 +84,8 @@ def test_a_copy_of_the_cache_and_a_wait_for_the_host_would_be_noticed(monkeypatc
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_command_buffer=")
     attention, sampler = compiled("4090", "attention:f16", "sampler", flags=["--no-donation"])
     assert attention["cache_copies"] == 1
-    assert (sampler["graphs"], sampler["host_waits"]) == (0, 1)
+    # The branch that adjusts logits, and its loops: over the steps, back through DRY's matches, and to a floor.
+    assert (sampler["graphs"], sampler["host_waits"]) == (0, 4)
 
 
 @slow
