@@ -24,11 +24,16 @@ class Prefix:
     cached: int  # How many of the tokens the target has read.
     floor: int  # Sliding windows and recurrent states cannot be rewound below this.
     pages: Int[np.ndarray, " pages"]
-    prompt_length: int
+    prompt_length: dataclasses.InitVar[int]
     is_fork: bool = False  # Later prompts are likely to diverge near its end, as they do after a user's turn.
     drafters_read: tuple[int, ...] = ()  # How many of the tokens each drafter has read.
     snapshot: list[jax.Array] | None = None  # The state that is not in pages.
     seconds: float = 0.0  # That it took to read.
+    # By the length of each whole prompt in the text, how far a prompt that holds it is counted by the token.
+    turns: dict[int, int] = dataclasses.field(init=False)
+
+    def __post_init__(self, prompt_length: int) -> None:
+        self.turns = {prompt_length: self.cached} if prompt_length <= len(self.text) else {}
 
     def extends(self, other: "Prefix") -> bool:
         return self.cached >= other.cached <= self.text.shared_with(other.text)
@@ -66,7 +71,9 @@ class PrefixCache:
     def make_room_for(self, new: Prefix) -> None:
         """Evicts what `new` covers; then, if the cache is full, an earlier step of its text, or else the oldest."""
         covered = [prefix for prefix in self._entries if new.covers(prefix)]
-        new.is_fork = new.is_fork or any(prefix.is_fork for prefix in covered)
+        for prefix in covered:
+            new.is_fork |= prefix.is_fork
+            new.turns |= {length: max(end, new.turns.get(length, 0)) for length, end in prefix.turns.items()}
         self._entries = [prefix for prefix in self._entries if prefix not in covered]
         if len(self._entries) >= self._limit:
             steps = [prefix for prefix in self._entries if not prefix.is_fork and new.extends(prefix)]
@@ -97,9 +104,8 @@ class PrefixCache:
 
     def _shared(self, prefix: Prefix, text: Prompt, most: int) -> int:
         common = prefix.text.shared_with(text)
-        count = max(0, min(common, prefix.cached + self._lookahead, most) - self._lookahead)
-        if common >= prefix.prompt_length:
-            return count
-        whole_pages = count // PAGE_TOKENS * PAGE_TOKENS
+        reach = max(0, min(common, most) - self._lookahead)
+        count = min(reach, prefix.cached)
+        by_token = [min(reach, end) for length, end in prefix.turns.items() if common >= length]
         # A floor is one fixed place, as a page's end is, and below it the whole prefix would be lost.
-        return max(whole_pages, prefix.floor) if count >= prefix.floor else whole_pages
+        return max(count // PAGE_TOKENS * PAGE_TOKENS, prefix.floor if count >= prefix.floor else 0, *by_token)

@@ -55,3 +55,20 @@ def test_ten_turns_lose_less_than_a_page_each(plain, rewritten):
         assert 0 <= common - result.stats.cached_tokens < (PAGE_TOKENS if rewritten else 1)
         kept = prompt[:-rewritten] if rewritten else prompt + result.token_ids[:-1]
         prompt, common = [*kept, 1, *SECRET[turn : turn + 37]], len(kept)
+
+
+@pytest.mark.parametrize("looks_ahead", [False, True])
+def test_evicting_covered_prefixes_changes_no_count(looks_ahead):
+    """Otherwise reuse would be lost, and the loss would tell a client that another's prompt starts with its own."""
+    text = Prompt.of(range(151))
+    evicting, keeping = (PrefixCache(8, 9, looks_ahead) for _ in range(2))
+    # A chunk of another prompt, three turns, and a fourth of which a part is read.
+    for prompt_length, cached in (20, 10), (40, 40), (40, 50), (70, 85), (100, 110), (170, 150):
+        new, same = (Prefix(text.first(cached + 1), cached, 0, np.arange(5), prompt_length) for _ in range(2))
+        evicting.make_room_for(new)
+        evicting.add(new)
+        keeping.add(same)
+    assert len(evicting) == 1
+    for right in range(1, 151):
+        for guess in text.first(right), text.first(right).extended([999, 999]):
+            assert evicting.longest(guess, len(guess) - 1)[1:] == keeping.longest(guess, len(guess) - 1)[1:]

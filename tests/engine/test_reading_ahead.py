@@ -52,6 +52,15 @@ def test_the_next_turn_reads_only_itself(load, tiny_model, family):
     assert outcome(engine.generate([*chat, NEXT], **SAMPLED)) == outcome(warm)
 
 
+def test_reading_ahead_takes_nothing_from_a_prompt_that_goes_on_otherwise(tiny_model):
+    engine = jaxspec.load(tiny_model, "none")
+    first = engine.generate([QUESTION], max_tokens=1, logit_bias={engine.tokenizer.encode("~")[-1]: 100})
+    engine.read_ahead([QUESTION, first.as_message()])
+    finish_reading()
+    second = engine.generate([QUESTION, {"role": "assistant", "content": "^"}, NEXT], max_tokens=1)
+    assert second.stats.cached_tokens == first.stats.prompt_tokens
+
+
 def test_a_call_waits_for_one_short_chunk_at_most(load, tiny_model, monkeypatch):
     engine, read, chunks, started = load(tiny_model), Session.read_chunk, [], threading.Event()
 
