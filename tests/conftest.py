@@ -15,21 +15,6 @@ from tests.support.checkpoints import write_checkpoint
 
 # Folders of few, long tests. They start first, so that the workers end on short ones and finish together.
 LONG_FIRST = ("tests/training/", "tests/release/", "tests/examples/", "tests/devices/", "tests/serving/")
-# Tests that compile large programs and run them on a few rows. LLVM's optimiser takes two thirds of such a compile.
-HARDLY_RUN = re.compile(
-    r"""tests/(
-        models/test_modules.py::test_(transformers_parameters|gradients)
-        | models/test_families.py::test_portable_ops
-        | heads/test_head_modules.py
-        | heads/test_eagle3.py::test_other_backends
-        | devices/test_expert_store.py::test_experts_on_the_host
-        | pallas/test_texts.py
-        | ops/test_(linear|experts|delta_rule).py::(?!test_very_large).*\[(xla|pallas)
-        | (models/test_parity|checkpoints/test_odd_weights).py::.*\bxla
-        | .*::test_(the_compiled_round_copies_no_cache|compiled_steps_update_the_caches_in_place)\[xla
-    )""",
-    re.VERBOSE,
-)
 
 
 def temporary_folder(config):
@@ -45,8 +30,10 @@ def pytest_configure(config):
     os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # Source lines for each op slow the lowering.
     # XLA divides a program among LLVM modules for many cores to compile. One core is quicker with the same code whole.
     os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {os.environ.get('XLA_FLAGS', '')}".strip()
-    if os.environ.get("JAXSPEC_TEST_QUICK_COMPILE") and version("jaxlib").startswith("0.10."):
-        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"  # Other releases may abort on this flag.
+    if os.environ.get("JAXSPEC_TEST_QUICK_COMPILE"):
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # LLVM's optimiser takes two thirds of a compile.
+        if version("jaxlib").startswith("0.10."):  # Other releases may abort on this flag.
+            os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
     if not os.environ.get("JAXSPEC_TEST_HOME"):
         os.environ["JAXSPEC_TEST_HOME"] = temporary_folder(config)  # The workers inherit it.
     compiled = Path(os.environ["JAXSPEC_TEST_HOME"]).resolve() / "compiled"
@@ -86,20 +73,15 @@ def forget_costs_and_heads(pytestconfig):
         shutil.rmtree(pytestconfig.jaxspec_home / name, ignore_errors=True)
 
 
-@pytest.fixture(autouse=True)
-def skip_llvms_optimiser(request):
-    """Such programs may round differently, so no other test gets them."""
-    if not (os.environ.get("JAXSPEC_TEST_QUICK_COMPILE") and HARDLY_RUN.match(request.node.nodeid)):
-        yield
-        return
+@pytest.fixture(scope="module")
+def llvms_optimiser():
+    """For tests that spend their time running programs, and not compiling them."""
     import jax
 
-    from jaxspec.engine.programs import program_cache
-
-    jax.config.update("jax_disable_most_optimizations", True)
-    with program_cache.isolated():
-        yield
+    is_disabled = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", is_disabled)
 
 
 @pytest.fixture

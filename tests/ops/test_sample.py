@@ -11,6 +11,8 @@ from jaxspec.ops.portable import PortableOps
 from jaxspec.ops.sampler_settings import sampler_row
 from tests.support.op_references import make_rows, normal, token_distribution
 
+pytestmark = pytest.mark.usefixtures("llvms_optimiser")
+
 ROWS, VOCABULARY = 1000, 43
 LOGITS = 1.5 * normal(0, VOCABULARY)
 SEEN = np.argsort(LOGITS)[[-1, -3, 15]].astype(np.int32)

@@ -13,6 +13,8 @@ from jaxspec.ops.sampler_settings import sampler_row
 from tests.ops.test_sample import LOGITS, VOCABULARY, draw, sample, settings
 from tests.support.op_references import make_rows
 
+pytestmark = pytest.mark.usefixtures("llvms_optimiser")
+
 
 @pytest.fixture(autouse=True)
 def not_interpreted(request):
