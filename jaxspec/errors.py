@@ -109,3 +109,14 @@ def reporting_exhaustion() -> Iterator[None]:
             f"{named('context')}, {named('kv_type', 'q8_0')} or {named('draft', 'ngram')}.",
             code=OUT_OF_MEMORY,
         ) from error
+
+
+@contextlib.contextmanager
+def restoring_interrupts() -> Iterator[None]:
+    """JAX turns a Ctrl-C that comes while it compares a call's arguments into a `ValueError`."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error.__cause__, KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        raise

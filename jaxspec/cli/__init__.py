@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from jaxspec.errors import InputError, StuckError, naming_flags, notices
+from jaxspec.errors import InputError, StuckError, naming_flags, notices, restoring_interrupts
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(arguments)`.
 COMMANDS = ("generate", "chat", "bench", "train", "serve", "convert", "check", "list", "pull", "rm")
@@ -63,7 +63,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     try:
         if "after_parsing" in arguments:
             arguments.after_parsing(arguments)
-        modules[arguments.command].run(arguments)
+        with restoring_interrupts():
+            modules[arguments.command].run(arguments)
         sys.stdout.flush()
     except InputError as error:
         print(f"jaxspec: {error}", file=sys.stderr, flush=True)

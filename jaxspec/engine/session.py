@@ -20,7 +20,7 @@ from jaxspec.engine.programs.state import Capacity, EngineState, Speculator
 from jaxspec.engine.programs.transfers import Report
 from jaxspec.engine.prompt import Prompt
 from jaxspec.engine.stored_prefixes import StoredPrefixes
-from jaxspec.errors import reporting_exhaustion
+from jaxspec.errors import reporting_exhaustion, restoring_interrupts
 from jaxspec.models.cache import REWIND_TOKENS, WIDEST_IMAGE, WIDEST_PASS, Cache
 from jaxspec.ops.expert_store import reporting_failures
 from jaxspec.ops.interface import PAGE_TOKENS
@@ -127,7 +127,7 @@ class Session:
     def guarded(self) -> Iterator[None]:
         """After an error or an interrupt the host's record may not match the device, so both are dropped."""
         try:
-            with reporting_exhaustion(), reporting_failures():
+            with restoring_interrupts(), reporting_exhaustion(), reporting_failures():
                 yield
         except BaseException:
             self._state = self._last_chunk = None  # Waiting for a chunk that failed would raise its error again.

@@ -22,7 +22,7 @@ from jaxspec.engine.loading.model import OpenedModel, open_target
 from jaxspec.engine.loading.trained_heads import forget_head, last_head, remember_head
 from jaxspec.engine.options import ModelOptions
 from jaxspec.engine.programs.placement import Placement
-from jaxspec.errors import InputError, named, notices
+from jaxspec.errors import InputError, named, notices, restoring_interrupts
 from jaxspec.models.modules import weight_bytes
 from jaxspec.models.target import Dimensions
 from jaxspec.training import dspark, eagle3, export
@@ -48,6 +48,7 @@ _EPOCHS = 3  # With --steps, so much is captured that it is seen this often.
 _WEIGHTS_SHARE = 0.8  # Of a device's free memory. The rest is for the slots.
 
 
+@restoring_interrupts()
 def train_head(
     model: Location | None, out: Location, *, draft: Drafts = None, started: float | None = None, **keywords: Any
 ) -> Trained:

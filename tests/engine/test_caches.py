@@ -131,6 +131,19 @@ def test_interrupt_that_loses_the_donated_state(combined, monkeypatch):
     assert outcome(combined.generate(PROMPT, **SAMPLED)) == expected
 
 
+def test_an_interrupt_while_jax_compares_trees_stays_an_interrupt(plain, monkeypatch):
+    @jax.tree_util.register_static
+    class Interrupted:
+        def __eq__(self, other):
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            Program, "__call__", lambda *_: jax.tree.structure(Interrupted()) == jax.tree.structure(Interrupted())
+        )
+        plain.generate(PROMPT, **SAMPLED)
+
+
 def test_nothing_compiles_after_warm_up(plain, small_model):
     engine, events = plain.with_draft(["ngram", small_model]), []
 
